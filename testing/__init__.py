@@ -1,0 +1,1 @@
+"""Support for the tests of every package. Nothing here is installed."""

@@ -1,0 +1,45 @@
+"""Compiles kernels for an architecture with no GPU, and reads what the binaries need."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+import types
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction
+
+
+@contextlib.contextmanager
+def compile_only(arch):
+    """Inside, a launch compiles its kernel for `arch` and runs nothing. Yields the binaries, as they are made."""
+    target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
+    # A kernel remembers one target per device, so each architecture poses as a device of its own.
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: arch, get_current_stream=lambda device: 0, get_current_target=lambda: target
+    )
+    binaries, run = [], JITFunction.run
+
+    def warm_up(kernel, *args, warmup, **kwargs):
+        binary = run(kernel, *args, warmup=True, **kwargs)
+        if binary not in binaries:
+            binaries.append(binary)
+
+    with mock.patch.object(triton.runtime.driver, "_active", driver), mock.patch.object(JITFunction, "run", warm_up):
+        yield binaries
+
+
+def cuobjdump(binary, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary.asm["cubin"])
+        cubin.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, cubin.name], text=True)
+
+
+def spilled_bytes(binary):
+    """Bytes of each thread's registers that went to memory."""
+    if "amdgcn" in binary.asm:
+        return int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", binary.asm["amdgcn"])[1])
+    return int(re.search(r"STACK:(\d+)", cuobjdump(binary, "-res-usage"))[1])
