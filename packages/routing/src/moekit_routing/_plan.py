@@ -1,0 +1,37 @@
+"""From the expert of each slot to rows in expert order."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ._checks import check_int
+from ._runtime import INDICES, check, target
+from ._sort import Plan, counting_sort
+from ._tiles import MAX_EXPERTS
+
+
+def plan_reference(ids: Tensor, num_experts: int) -> Plan:
+    expert = ids.flatten().long()
+    routed = (expert >= 0) & (expert < num_experts)
+    expert = expert.where(routed, num_experts)
+    counts = expert.bincount(minlength=num_experts + 1)[:num_experts]
+    order = expert.argsort(stable=True)
+    return Plan(
+        counts=counts.int(),
+        offsets=F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0)),
+        slot_of_row=order.where(routed[order], -1).int(),
+        row_of_slot=order.argsort().where(routed, -1).int().view(ids.shape),
+    )
+
+
+def plan(ids: Tensor, num_experts: int) -> Plan:
+    """Sort the slots of `ids` (int16, int32 or int64, of any shape) by expert, keeping their order within each.
+
+    A slot is a flat index into `ids`. One whose id is outside [0, num_experts) is in no row.
+    """
+    check("ids", ids, dtypes=INDICES)
+    check_int("the number of ids", ids.numel(), 0)
+    check_int("num_experts", num_experts, 1, MAX_EXPERTS)
+    if target(ids.device).family == "reference":
+        return plan_reference(ids, num_experts)
+    return counting_sort(ids.contiguous(), num_experts)

@@ -1,0 +1,240 @@
+"""The stable counting sort behind every plan.
+
+Slots are cut into tiles. One launch counts each tile's experts into a row of a table. The next sorts each tile on
+chip, and moves each expert's run to where the table says that the tiles before it stop. A tall table is scanned by a
+launch in between; a lone tile needs no table.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ._runtime import cdiv, launch
+from ._tiles import SortTile, bins, sort_tile
+
+
+class Plan(NamedTuple):
+    """N slots, sorted stably by expert into rows. Every tensor is int32, and -1 means none."""
+
+    counts: Tensor  # [E] rows of each expert
+    offsets: Tensor  # [E + 1] first row of each expert, and then the number of rows in use
+    slot_of_row: Tensor  # [N] -1 from row offsets[E] on
+    row_of_slot: Tensor  # shaped like the ids
+
+
+# Values [N] in slot order, and the tensor that receives them in row order, with zeros in unused rows.
+Cargo = tuple[Tensor, Tensor]
+
+
+@triton.constexpr_function
+def padded(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+@triton.constexpr_function
+def log2(n: int) -> int:
+    return n.bit_length() - 1
+
+
+@triton.jit
+def load_tile(
+    ids: tl.tensor, N: tl.tensor, shift: tl.tensor, tile: tl.tensor, E: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """The expert of each slot in a tile, or E for none. With a `shift`, it is that base-E digit of the id."""
+    place = tl.arange(0, padded(TILE))
+    present = place < tl.minimum(N - tile * TILE, TILE)
+    expert = tl.load(ids + tile * TILE + place, mask=present)
+    if shift is not None:
+        sign: tl.constexpr = -(1 << (ids.dtype.element_ty.primitive_bitwidth - 1))
+        expert = ((expert ^ sign) >> shift) & (E - 1)  # negative ids come first
+    return tl.where(present & (expert >= 0) & (expert < E), expert.to(tl.int32), E)
+
+
+@triton.jit
+def _bitonic_sort(keys: tl.tensor) -> tl.tensor:
+    """Ascending. Unlike `tl.sort`, it needs no reduction that the interpreter would run element by element."""
+    SIZE: tl.constexpr = keys.shape[0]
+    place = tl.arange(0, SIZE)
+    for run in tl.static_range(1, log2(SIZE) + 1):
+        for bit in tl.static_range(run - 1, -1, -1):
+            pairs = tl.reshape(keys, [SIZE >> (bit + 1), 2, 1 << bit])
+            partner = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, [SIZE])
+            takes_smaller = ((place >> run) & 1) == ((place >> bit) & 1)
+            keys = tl.where(takes_smaller, tl.minimum(keys, partner), tl.maximum(keys, partner))
+    return keys
+
+
+@triton.jit
+def _sort_tile(expert: tl.tensor) -> tl.tuple:
+    """A tile's experts in stable order, and the place in the tile from which each came."""
+    SIZE: tl.constexpr = expert.shape[0]
+    keys = _bitonic_sort(expert * SIZE + tl.arange(0, SIZE))
+    return keys >> log2(SIZE), keys & (SIZE - 1)
+
+
+@triton.jit
+def _store_counts(plan: tl.tuple, counts: tl.tensor, E: tl.constexpr) -> None:
+    e = tl.arange(0, counts.shape[0])
+    tl.store(plan.counts + e, counts, mask=e < E)
+    tl.store(plan.offsets, 0)
+    tl.store(plan.offsets + 1 + e, tl.cumsum(counts, 0), mask=e < E)
+
+
+@triton.jit
+def _store_rows(
+    plan: tl.tuple, cargo: tl.tuple, slot: tl.tensor, row: tl.tensor, routed: tl.tensor, present: tl.tensor
+) -> None:
+    tl.store(plan.row_of_slot + slot, tl.where(routed, row, -1), mask=present)
+    tl.store(plan.slot_of_row + row, tl.where(routed, slot, -1), mask=present)
+    if cargo is not None:
+        tl.store(cargo[1] + row, tl.load(cargo[0] + slot, mask=routed, other=0), mask=present)
+
+
+@triton.jit
+def count_tile(expert: tl.tensor, table: tl.tensor, E: tl.constexpr, BINS: tl.constexpr) -> None:
+    """Fill this program's row of the table."""
+    e = tl.arange(0, BINS)
+    tl.store(table + tl.program_id(0).to(tl.int64) * E + e, tl.histogram(expert, BINS, mask=expert < E), mask=e < E)
+
+
+@triton.jit
+def plan_lone_tile(
+    expert: tl.tensor, N: tl.tensor, plan: tl.tuple, cargo: tl.tuple, E: tl.constexpr, BINS: tl.constexpr
+) -> None:
+    """With one tile, a slot's place after sorting is its row."""
+    counts = tl.histogram(expert, BINS, mask=expert < E)
+    expert, slot = _sort_tile(expert)
+    _store_rows(plan, cargo, slot, tl.arange(0, expert.shape[0]), expert < E, slot < N)
+    _store_counts(plan, counts, E)
+
+
+@triton.jit(do_not_specialize=["N", "shift"])
+def _lone_tile_kernel(
+    ids: tl.tensor,
+    N: tl.tensor,
+    shift: tl.tensor,
+    plan: tl.tuple,
+    cargo: tl.tuple,
+    E: tl.constexpr,
+    BINS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    plan_lone_tile(load_tile(ids, N, shift, 0, E, TILE), N, plan, cargo, E, BINS)
+
+
+@triton.jit(do_not_specialize=["N", "shift"])
+def _count_kernel(
+    ids: tl.tensor,
+    N: tl.tensor,
+    shift: tl.tensor,
+    table: tl.tensor,
+    E: tl.constexpr,
+    BINS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """`ids` may be several sequences of N, each with tiles of its own."""
+    tiles = (N - 1) // TILE + 1
+    sequence, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    count_tile(load_tile(ids + sequence.to(tl.int64) * N, N, shift, tile, E, TILE), table, E, BINS)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def _scan_kernel(
+    table: tl.tensor, tiles: tl.tensor, E: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """Replace WIDTH columns of the table with their running totals."""
+    e = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    carried = tl.zeros([1, WIDTH], tl.int32)
+    for first in range(0, tiles, HEIGHT):
+        tile = first + tl.arange(0, HEIGHT)[:, None]
+        cells, inside = table + tile.to(tl.int64) * E + e, (tile < tiles) & (e < E)
+        counts = tl.load(cells, mask=inside, other=0)
+        tl.store(cells, carried + tl.cumsum(counts, 0), mask=inside)
+        carried += tl.sum(counts, 0, keep_dims=True)
+
+
+@triton.jit
+def _tally(table: tl.tensor, E: tl.constexpr, BINS: tl.constexpr, SUMMED: tl.constexpr) -> tl.tuple:
+    """Each expert's slots before this program's tile, in it, and in all. SUMMED is 0 for a scanned table."""
+    tile, tiles, e = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64), tl.arange(0, BINS)
+    own = tl.load(table + tile * E + e, mask=e < E, other=0)
+    if SUMMED:
+        other = tl.arange(0, SUMMED)[:, None]
+        counts = tl.load(table + other * E + e[None, :], mask=(other < tl.num_programs(0)) & (e[None, :] < E), other=0)
+        before, total = tl.sum(tl.where(other < tl.program_id(0), counts, 0), 0), tl.sum(counts, 0)
+    else:
+        before = tl.load(table + (tile - 1) * E + e, mask=(tile > 0) & (e < E), other=0)
+        total = tl.load(table + (tiles - 1) * E + e, mask=e < E, other=0)
+        own -= before
+    return before, own, total
+
+
+@triton.jit(do_not_specialize=["N", "shift"])
+def _place_kernel(
+    ids: tl.tensor,
+    N: tl.tensor,
+    shift: tl.tensor,
+    table: tl.tensor,
+    plan: tl.tuple,
+    cargo: tl.tuple,
+    E: tl.constexpr,
+    BINS: tl.constexpr,
+    TILE: tl.constexpr,
+    SUMMED: tl.constexpr,
+) -> None:
+    tile = tl.program_id(0)
+    expert = load_tile(ids, N, shift, tile, E, TILE)
+    before, own, total = _tally(table, E, BINS, SUMMED)
+    expert, origin = _sort_tile(expert)
+
+    # A slot's row is its place in the sorted tile, plus the slots of other tiles that precede it: all that have a
+    # lower expert, and those of earlier tiles that have the same. Slots with no expert follow the same rule, as
+    # expert E, so that they fill the unused rows.
+    others = total - own
+    preceding = tl.gather(tl.cumsum(others, 0) - others + before, tl.minimum(expert, E - 1), 0)
+    preceding = tl.where(expert < E, preceding, tile * TILE + tl.sum(others - before))
+    row = tl.arange(0, padded(TILE)) + preceding
+    _store_rows(plan, cargo, tile * TILE + origin, row, expert < E, origin < tl.minimum(N - tile * TILE, TILE))
+    if tile == 0:
+        _store_counts(plan, total, E)
+
+
+def empty_plan(ids: Tensor, E: int) -> Plan:
+    counts = ids.new_empty(E, dtype=torch.int32)
+    return Plan(counts, counts.new_empty(E + 1), counts.new_empty(ids.numel()), counts.new_empty(ids.shape))
+
+
+def count(ids: Tensor, N: int, E: int, tile: SortTile, shift: int | None = None, sequences: int = 1) -> Tensor:
+    """The table [sequences * tiles, E] of contiguous `ids`."""
+    tiles = sequences * cdiv(N, tile.slots)
+    table = ids.new_empty((tiles, E), dtype=torch.int32)
+    args = (ids, N, shift, table)
+    launch(_count_kernel, tiles, ids.device, *args, E=E, BINS=bins(E), TILE=tile.slots, num_warps=tile.warps)
+    return table
+
+
+def place(ids: Tensor, table: Tensor, tile: SortTile, cargo: Cargo | None = None, shift: int | None = None) -> Plan:
+    """The plan of contiguous `ids`, from their table, which is spent."""
+    (tiles, E), device = table.shape, ids.device
+    summed = tile.summed if tiles <= tile.summed else 0
+    if not summed:
+        launch(_scan_kernel, cdiv(E, 8), device, table, tiles, E=E, HEIGHT=512, WIDTH=8, num_warps=8)
+    plan = empty_plan(ids, E)
+    args = (ids, ids.numel(), shift, table, plan, cargo)
+    launch(_place_kernel, tiles, device, *args, E=E, BINS=bins(E), TILE=tile.slots, SUMMED=summed, num_warps=tile.warps)
+    return plan
+
+
+def counting_sort(ids: Tensor, E: int, cargo: Cargo | None = None, shift: int | None = None) -> Plan:
+    """The plan of contiguous `ids`, or with a `shift`, of their bits from that one up, modulo E, a power of two."""
+    N = ids.numel()
+    tile = sort_tile(N, E)
+    if N > tile.slots:
+        return place(ids, count(ids, N, E, tile, shift), tile, cargo, shift)
+    plan = empty_plan(ids, E)
+    args = (ids, N, shift, plan, cargo)
+    launch(_lone_tile_kernel, 1, ids.device, *args, E=E, BINS=bins(E), TILE=tile.slots, num_warps=tile.warps)
+    return plan

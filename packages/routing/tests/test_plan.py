@@ -1,0 +1,85 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moekit_routing import plan
+
+
+def assert_plans(got, ids, E):
+    """`got` is what dealing the slots out to a list per expert gives."""
+    runs = [[] for _ in range(E)]
+    for slot, expert in enumerate(ids.flatten().tolist()):
+        if 0 <= expert < E:
+            runs[expert].append(slot)
+    slots = [slot for run in runs for slot in run]
+    rows = {slot: row for row, slot in enumerate(slots)}
+    assert all(t.dtype == torch.int32 and t.device == ids.device for t in got)
+    assert got.counts.tolist() == [len(run) for run in runs]
+    assert got.offsets[0] == 0 and got.offsets.diff().equal(got.counts)
+    assert got.slot_of_row.tolist() == slots + [-1] * (ids.numel() - len(slots))
+    assert got.row_of_slot.shape == ids.shape
+    assert got.row_of_slot.flatten().tolist() == [rows.get(slot, -1) for slot in range(ids.numel())]
+
+
+@pytest.mark.parametrize(
+    "T, K, E",
+    [(0, 4, 8), (5, 0, 8), (1, 1, 1), (8, 8, 128), (13, 5, 3), (128, 8, 60), (205, 5, 33), (513, 8, 4096)],
+)
+def test_sizes_around_each_change_of_method(T, K, E, device):
+    ids = torch.randint(-1, E + 1, (T, K), device=device)
+    assert_plans(plan(ids, E), ids, E)
+
+
+@given(
+    st.integers(0, 1400),
+    st.sampled_from([1, 7, 384]),
+    st.sampled_from([torch.int16, torch.int32, torch.int64]),
+    st.floats(0, 1),
+)
+def test_reference(N, E, dtype, dropped):
+    ids = torch.randint(E, (N,), dtype=dtype).masked_fill(torch.rand(N) < dropped, -1)
+    assert_plans(plan(ids, E), ids, E)
+
+
+@pytest.mark.parametrize("N", [40, 1100])
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64], ids=str)
+def test_ids_out_of_range_are_in_no_row(N, dtype, device):
+    limits = torch.iinfo(dtype)  # the halves of the limits are 0 and 1 in a narrower type
+    choices = torch.tensor([0, 3, -1, 4, 32, limits.max, limits.min, limits.min // 2, limits.max // 2 + 2], dtype=dtype)
+    ids = choices[torch.randint(len(choices), (N,))].to(device)
+    assert_plans(plan(ids, 4), ids, 4)
+
+
+@pytest.mark.parametrize("expert", [-1, 0, 4])
+def test_every_slot_alike(expert, device):
+    ids = torch.tensor(expert, device=device).expand(550, 2)
+    assert_plans(plan(ids, 5), ids, 5)
+
+
+def test_views(device):
+    wide = torch.randint(6, (3, 7, 5), device=device)
+    for ids in (wide[..., 1:3], wide.mT, wide.flatten()[1:], wide[0, 0, 0]):
+        assert_plans(plan(ids, 6), ids, 6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("N, E", [(32768, 128), (131072, 128), (131073, 8), (600001, 512), (70000, 4096)])
+def test_large(N, E, device):
+    ids = (torch.rand(N, device=device) ** 3 * (E + 2)).int() - 1
+    assert_plans(plan(ids, E), ids, E)
+
+
+@pytest.mark.parametrize(
+    "ids, E, error, message",
+    [
+        (torch.zeros(3), 4, TypeError, "ids must have dtype .*float32"),
+        (torch.zeros(3).int(), 0, ValueError, "num_experts .* got 0"),
+        (torch.zeros(3).int(), 4097, ValueError, "num_experts .* got 4097"),
+        (torch.zeros(3).int(), 4.0, TypeError, "num_experts .* got 4.0"),
+        (torch.zeros(1).int().expand(2**31), 4, ValueError, "number of ids .* got 2147483648"),
+    ],
+)
+def test_errors(ids, E, error, message):
+    with pytest.raises(error, match=message):
+        plan(ids, E)
