@@ -79,8 +79,8 @@ def _sort_tile(expert: tl.tensor) -> tl.tuple:
 def _store_counts(plan: tl.tuple, counts: tl.tensor, E: tl.constexpr) -> None:
     e = tl.arange(0, counts.shape[0])
     tl.store(plan.counts + e, counts, mask=e < E)
-    tl.store(plan.offsets, 0)
-    tl.store(plan.offsets + 1 + e, tl.cumsum(counts, 0), mask=e < E)
+    tl.store(plan.offsets + e, tl.cumsum(counts, 0) - counts, mask=e < E)
+    tl.store(plan.offsets + E, tl.sum(counts))
 
 
 @triton.jit
@@ -166,7 +166,7 @@ def _tally(table: tl.tensor, E: tl.constexpr, BINS: tl.constexpr, SUMMED: tl.con
         counts = tl.load(table + other * E + e[None, :], mask=(other < tl.num_programs(0)) & (e[None, :] < E), other=0)
         before, total = tl.sum(tl.where(other < tl.program_id(0), counts, 0), 0), tl.sum(counts, 0)
     else:
-        before = tl.load(table + (tile - 1) * E + e, mask=(tile > 0) & (e < E), other=0)
+        before = tl.load(table + (tile - 1) * E + e, mask=e < tl.where(tile > 0, E, 0), other=0)
         total = tl.load(table + (tiles - 1) * E + e, mask=e < E, other=0)
         own -= before
     return before, own, total
