@@ -1,0 +1,39 @@
+"""Compiles the kernels at a model's sizes, for the architecture that `--compile-for` names."""
+
+import re
+
+import pytest
+import torch
+
+from moekit_reduce import reduce_fused
+
+
+def arguments(T, H, K, dtype=torch.bfloat16):
+    return torch.empty(T * K, H, dtype=dtype), torch.empty(T, K), torch.empty(T, K, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("H", "K", "dtype"), [(2880, 8, torch.bfloat16), (768, 2, torch.float16), (7168, 9, torch.float32)], ids=str
+)
+def test_rows_move_16_bytes_at_a_time(binaries, H, K, dtype):
+    y, weights, row_of_slot = arguments(4096, H, K, dtype)
+    reduce_fused(y, None, row_of_slot)
+    reduce_fused((y, torch.empty(len(y))), weights, row_of_slot, "e4m3", torch.empty(1))
+    out = reduce_fused(y.requires_grad_(), weights.requires_grad_(), row_of_slot)
+    torch.autograd.grad(out, (y, weights), torch.empty_like(out))
+    for binary in binaries:
+        if binary.name != "_claim_rows_kernel":
+            assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
+            assert re.search(r"ld\.global\S*\.v4\.b32|load_dwordx4", assembly), binary.name
+
+
+def test_unaligned_rows_fit_in_registers(binaries):
+    y, weights, row_of_slot = arguments(4096, 2051, 8)
+    out = reduce_fused(y.requires_grad_(), weights.requires_grad_(), row_of_slot)
+    torch.autograd.grad(out, (y, weights), torch.empty_like(out))
+
+
+def test_a_new_batch_size_compiles_nothing(binaries):
+    for T in 1, 16, 1001:
+        reduce_fused(*arguments(T, 2048, 8))
+    assert len(binaries) == 1
