@@ -63,6 +63,12 @@ def test_views(device):
         assert_plans(plan(ids, 6), ids, 6)
 
 
+def test_table_taller_than_one_step_of_the_scan(device, monkeypatch):
+    monkeypatch.setattr("moekit_routing._sort.scan_tile", lambda tiles: (2, 1024, 4))
+    ids = torch.randint(-1, 9, (4100,), device=device) * 300
+    assert_plans(plan(ids, 2049), ids, 2049)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("N, E", [(32768, 128), (131072, 128), (131073, 8), (600001, 512), (70000, 4096)])
 def test_large(N, E, device):

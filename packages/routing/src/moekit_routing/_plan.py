@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._checks import check_int
+from ._checks import MAX_EXPERTS, check_int
 from ._runtime import INDICES, check, target
 from ._sort import Plan, counting_sort
-from ._tiles import MAX_EXPERTS
 
 
 def plan_reference(ids: Tensor, num_experts: int) -> Plan:

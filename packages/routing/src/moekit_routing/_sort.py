@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ._bitonic import bitonic_sort, log2, padded
 from ._runtime import cdiv, launch
-from ._tiles import SortTile, bins, sort_tile
+from ._tiles import SortTile, bins, scan_tile, sort_tile
 
 
 class Plan(NamedTuple):
@@ -23,20 +24,6 @@ class Plan(NamedTuple):
     offsets: Tensor  # [E + 1] first row of each expert, and then the number of rows in use
     slot_of_row: Tensor  # [N] -1 from row offsets[E] on
     row_of_slot: Tensor  # shaped like the ids
-
-
-# Values [N] in slot order, and the tensor that receives them in row order, with zeros in unused rows.
-Cargo = tuple[Tensor, Tensor]
-
-
-@triton.constexpr_function
-def padded(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-@triton.constexpr_function
-def log2(n: int) -> int:
-    return n.bit_length() - 1
 
 
 @triton.jit
@@ -54,24 +41,10 @@ def load_tile(
 
 
 @triton.jit
-def _bitonic_sort(keys: tl.tensor) -> tl.tensor:
-    """Ascending. Unlike `tl.sort`, it needs no reduction that the interpreter would run element by element."""
-    SIZE: tl.constexpr = keys.shape[0]
-    place = tl.arange(0, SIZE)
-    for run in tl.static_range(1, log2(SIZE) + 1):
-        for bit in tl.static_range(run - 1, -1, -1):
-            pairs = tl.reshape(keys, [SIZE >> (bit + 1), 2, 1 << bit])
-            partner = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, [SIZE])
-            takes_smaller = ((place >> run) & 1) == ((place >> bit) & 1)
-            keys = tl.where(takes_smaller, tl.minimum(keys, partner), tl.maximum(keys, partner))
-    return keys
-
-
-@triton.jit
 def _sort_tile(expert: tl.tensor) -> tl.tuple:
     """A tile's experts in stable order, and the place in the tile from which each came."""
     SIZE: tl.constexpr = expert.shape[0]
-    keys = _bitonic_sort(expert * SIZE + tl.arange(0, SIZE))
+    keys = bitonic_sort(expert * SIZE + tl.arange(0, SIZE))
     return keys >> log2(SIZE), keys & (SIZE - 1)
 
 
@@ -85,12 +58,18 @@ def _store_counts(plan: tl.tuple, counts: tl.tensor, E: tl.constexpr) -> None:
 
 @triton.jit
 def _store_rows(
-    plan: tl.tuple, cargo: tl.tuple, slot: tl.tensor, row: tl.tensor, routed: tl.tensor, present: tl.tensor
+    plan: tl.tuple,
+    by_slot: tl.tensor,
+    by_row: tl.tensor,
+    slot: tl.tensor,
+    row: tl.tensor,
+    routed: tl.tensor,
+    present: tl.tensor,
 ) -> None:
     tl.store(plan.row_of_slot + slot, tl.where(routed, row, -1), mask=present)
     tl.store(plan.slot_of_row + row, tl.where(routed, slot, -1), mask=present)
-    if cargo is not None:
-        tl.store(cargo[1] + row, tl.load(cargo[0] + slot, mask=routed, other=0), mask=present)
+    if by_row is not None:
+        tl.store(by_row + row, tl.load(by_slot + slot, mask=routed, other=0), mask=present)
 
 
 @triton.jit
@@ -102,12 +81,18 @@ def count_tile(expert: tl.tensor, table: tl.tensor, E: tl.constexpr, BINS: tl.co
 
 @triton.jit
 def plan_lone_tile(
-    expert: tl.tensor, N: tl.tensor, plan: tl.tuple, cargo: tl.tuple, E: tl.constexpr, BINS: tl.constexpr
+    expert: tl.tensor,
+    N: tl.tensor,
+    plan: tl.tuple,
+    by_slot: tl.tensor,
+    by_row: tl.tensor,
+    E: tl.constexpr,
+    BINS: tl.constexpr,
 ) -> None:
     """With one tile, a slot's place after sorting is its row."""
     counts = tl.histogram(expert, BINS, mask=expert < E)
     expert, slot = _sort_tile(expert)
-    _store_rows(plan, cargo, slot, tl.arange(0, expert.shape[0]), expert < E, slot < N)
+    _store_rows(plan, by_slot, by_row, slot, tl.arange(0, expert.shape[0]), expert < E, slot < N)
     _store_counts(plan, counts, E)
 
 
@@ -117,12 +102,13 @@ def _lone_tile_kernel(
     N: tl.tensor,
     shift: tl.tensor,
     plan: tl.tuple,
-    cargo: tl.tuple,
+    by_slot: tl.tensor,
+    by_row: tl.tensor,
     E: tl.constexpr,
     BINS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    plan_lone_tile(load_tile(ids, N, shift, 0, E, TILE), N, plan, cargo, E, BINS)
+    plan_lone_tile(load_tile(ids, N, shift, 0, E, TILE), N, plan, by_slot, by_row, E, BINS)
 
 
 @triton.jit(do_not_specialize=["N", "shift"])
@@ -179,7 +165,8 @@ def _place_kernel(
     shift: tl.tensor,
     table: tl.tensor,
     plan: tl.tuple,
-    cargo: tl.tuple,
+    by_slot: tl.tensor,
+    by_row: tl.tensor,
     E: tl.constexpr,
     BINS: tl.constexpr,
     TILE: tl.constexpr,
@@ -197,7 +184,9 @@ def _place_kernel(
     preceding = tl.gather(tl.cumsum(others, 0) - others + before, tl.minimum(expert, E - 1), 0)
     preceding = tl.where(expert < E, preceding, tile * TILE + tl.sum(others - before))
     row = tl.arange(0, padded(TILE)) + preceding
-    _store_rows(plan, cargo, tile * TILE + origin, row, expert < E, origin < tl.minimum(N - tile * TILE, TILE))
+    _store_rows(
+        plan, by_slot, by_row, tile * TILE + origin, row, expert < E, origin < tl.minimum(N - tile * TILE, TILE)
+    )
     if tile == 0:
         _store_counts(plan, total, E)
 
@@ -216,25 +205,38 @@ def count(ids: Tensor, N: int, E: int, tile: SortTile, shift: int | None = None,
     return table
 
 
-def place(ids: Tensor, table: Tensor, tile: SortTile, cargo: Cargo | None = None, shift: int | None = None) -> Plan:
+def place(
+    ids: Tensor,
+    table: Tensor,
+    tile: SortTile,
+    by_slot: Tensor | None = None,
+    by_row: Tensor | None = None,
+    shift: int | None = None,
+) -> Plan:
     """The plan of contiguous `ids`, from their table, which is spent."""
     (tiles, E), device = table.shape, ids.device
     summed = tile.summed if tiles <= tile.summed else 0
     if not summed:
-        launch(_scan_kernel, cdiv(E, 8), device, table, tiles, E=E, HEIGHT=512, WIDTH=8, num_warps=8)
+        height, width, warps = scan_tile(tiles)
+        launch(_scan_kernel, cdiv(E, width), device, table, tiles, E=E, HEIGHT=height, WIDTH=width, num_warps=warps)
     plan = empty_plan(ids, E)
-    args = (ids, ids.numel(), shift, table, plan, cargo)
+    args = (ids, ids.numel(), shift, table, plan, by_slot, by_row)
     launch(_place_kernel, tiles, device, *args, E=E, BINS=bins(E), TILE=tile.slots, SUMMED=summed, num_warps=tile.warps)
     return plan
 
 
-def counting_sort(ids: Tensor, E: int, cargo: Cargo | None = None, shift: int | None = None) -> Plan:
-    """The plan of contiguous `ids`, or with a `shift`, of their bits from that one up, modulo E, a power of two."""
+def counting_sort(
+    ids: Tensor, E: int, by_slot: Tensor | None = None, by_row: Tensor | None = None, shift: int | None = None
+) -> Plan:
+    """The plan of contiguous `ids`, or with a `shift`, of their bits from that one up, modulo E, a power of two.
+
+    If there is a `by_row` [N], it receives the values of `by_slot` in row order, and zeros in unused rows.
+    """
     N = ids.numel()
     tile = sort_tile(N, E)
     if N > tile.slots:
-        return place(ids, count(ids, N, E, tile, shift), tile, cargo, shift)
+        return place(ids, count(ids, N, E, tile, shift), tile, by_slot, by_row, shift)
     plan = empty_plan(ids, E)
-    args = (ids, N, shift, plan, cargo)
+    args = (ids, N, shift, plan, by_slot, by_row)
     launch(_lone_tile_kernel, 1, ids.device, *args, E=E, BINS=bins(E), TILE=tile.slots, num_warps=tile.warps)
     return plan

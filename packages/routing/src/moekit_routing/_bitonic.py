@@ -1,0 +1,28 @@
+"""Sorting on chip, and the powers of two to which Triton's tensors are held."""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def padded(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+@triton.constexpr_function
+def log2(n: int) -> int:
+    return n.bit_length() - 1
+
+
+@triton.jit
+def bitonic_sort(keys: tl.tensor) -> tl.tensor:
+    """Sort small integers along the last axis. `tl.sort` would do, but the interpreter runs it element by element."""
+    SIZE: tl.constexpr = keys.shape[-1]
+    place = tl.arange(0, SIZE)
+    for run in tl.static_range(1, log2(SIZE) + 1):
+        for bit in tl.static_range(run - 1, -1, -1):
+            pairs = tl.reshape(keys, [keys.numel >> (bit + 1), 2, 1 << bit])
+            partner = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, keys.shape)
+            takes_smaller = ((place >> run) & 1) == ((place >> bit) & 1)
+            keys = tl.where(takes_smaller, tl.minimum(keys, partner), tl.maximum(keys, partner))
+    return keys
