@@ -33,6 +33,20 @@ def test_unaligned_rows_fit_in_registers(binaries):
     torch.autograd.grad(out, (y, weights), torch.empty_like(out))
 
 
+@pytest.mark.parametrize(
+    ("rows", "weights"), [(torch.float64, torch.bfloat16), (torch.float16, torch.float64)], ids=str
+)
+def test_mixed_dtypes_and_wide_indices(binaries, rows, weights):
+    y, _, row_of_slot = arguments(4096, 768, 40, rows)
+    inputs = y.requires_grad_(), torch.empty(4096, 40, dtype=weights, requires_grad=True)
+    torch.autograd.grad(reduce_fused(*inputs, row_of_slot.long()).sum(), inputs)
+
+
+def test_e4m3_is_rounded_once(binaries):
+    reduce_fused(*arguments(4096, 2048, 8), "e4m3")
+    assert "e4m3x2.f16x2" not in binaries[0].asm.get("ptx", "")
+
+
 def test_a_new_batch_size_compiles_nothing(binaries):
     for T in 1, 16, 1001:
         reduce_fused(*arguments(T, 2048, 8))

@@ -180,7 +180,10 @@ def copy_token(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Writes this program's token to its rows of `out`, and returns its dot product with each of its rows of `y`."""
+    """Writes this program's token to its rows of `out`, and returns its dot product with each of its rows of `y`.
+
+    Any of `out`, `weights` and `y` may be None.
+    """
     token = tl.program_id(0)
     rows, ranks, count = slots
     dots = tl.zeros(ranks.shape, tl.float64 if x[0].dtype.element_ty == tl.float64 else tl.float32)
@@ -256,14 +259,15 @@ def _sum_rows_kernel(
     total = _widen(tl.zeros([COLUMNS], dtype))
     for first in range(0, count, DEPTH):
         loaded: tl.tuple = ()
-        for i in tl.static_range(DEPTH):  # all loads go out before the first is used
+        for i in tl.static_range(DEPTH):
             row = _pick(rows, ranks, first + i)
             values = tl.load(at(y, row, columns), mask=_within(columns, H, row >= 0))
             row_scale = 1.0 if row_scales is None else tl.load(row_scales + row, mask=row >= 0)
             loaded += ((row, values, _load_weight(weights, token, ranks, first + i), row_scale),)
+        tl.debug_barrier()  # keeps the loads in flight together: ptxas would move each down to its use
         for i in tl.static_range(DEPTH):
             row, values, weight, row_scale = loaded[i]
-            if row >= 0:  # a branch, or ptxas would save registers by moving each load down to its use
+            if row >= 0:
                 factor = weight.to(total.dtype) * row_scale
                 if ROUND_PRODUCTS:  # as an FMA with zero, because a plain product could be fused into the sum
                     total += tl.fma(_widen(values), factor, tl.zeros_like(total)).to(dtype)
@@ -272,7 +276,7 @@ def _sum_rows_kernel(
 
     if scale is not None:
         total *= tl.load(scale)
-    if out[0].dtype.element_ty == tl.uint8:
+    if out[0].dtype.element_ty == tl.uint8:  # e4m3, on a card without the cast
         total = _encode_e4m3(total)
     tl.store(at(out, token, columns), total, mask=columns < H)
 
