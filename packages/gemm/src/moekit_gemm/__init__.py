@@ -1,0 +1,7 @@
+"""Grouped matrix products for Mixture-of-Experts layers."""
+
+from . import backend, products, reference
+from .backend import differentiable_gmm as gmm
+from .ops import grouped_mm, grouped_weight_grad
+
+__all__ = ["backend", "gmm", "grouped_mm", "grouped_weight_grad", "products", "reference"]

@@ -1,0 +1,125 @@
+"""The grouped GEMM for Hopper, in Gluon: one persistent kernel, with a loader and two consumers in each program.
+
+A tile is 192 x 256, which fills both the register file and shared memory. Read `blocks`, `product` and `ring` first,
+then `loader`, `consumer` and `epilogues`.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .._runtime import Target, cdiv, launch
+from ..job import Job
+from ..schedule import Groups
+from .blocks import addressable, describe_experts, describe_rows
+from .consumer import consume_tiles
+from .loader import THREADS, load_tiles
+from .product import Product
+from .ring import allocate
+
+
+@gluon.jit(do_not_specialize=["experts", "rows", "spare", "x_stride", "slot_count", "a_width", "out_width"])
+def _hopper_kernel(
+    a: gl.tensor,
+    b: gl.tensor,
+    out: gl.tensor,
+    h: gl.tensor,
+    dh: gl.tensor,
+    x: gl.tensor,
+    x_stride: gl.tensor,
+    slots: gl.tensor,
+    slot_count: gl.tensor,
+    weights: gl.tensor,
+    dweights: gl.tensor,
+    a_width: gl.tensor,
+    out_width: gl.tensor,
+    offsets: gl.tensor,
+    experts: gl.tensor,
+    rows: gl.tensor,
+    spare: gl.tensor,
+    tickets: gl.tensor,
+    TOP_K: gl.constexpr,
+    GATE: gl.constexpr,
+    OVER_ROWS: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+    GATED: gl.constexpr,
+    NARROW: gl.constexpr,
+) -> None:
+    # Built in the call, since assigning a tuple to a name would turn its constants into run-time values.
+    _take_roles(
+        Product(
+            a, b, out, h, dh, x, x_stride, slots, slot_count, weights, dweights, a_width, out_width,
+            TOP_K, GATE, OVER_ROWS, TRANSPOSED, GATED, NARROW,
+        ),
+        Groups(offsets, experts, rows, spare),
+        tickets,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _take_roles(p: gl.tuple, groups: gl.tuple, tickets: gl.tensor) -> None:
+    ring = allocate(p.b.dtype, 1 if p.x is None else 1 + THREADS)
+    gl.warp_specialize(
+        [
+            (consume_tiles, (p, ring, gl.constexpr(0))),
+            (consume_tiles, (p, ring, gl.constexpr(1))),
+            (load_tiles, (p, ring, groups, tickets)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[232, 40],
+    )
+
+
+def takes(job: Job) -> bool:
+    """Whether the copy engine can address every matrix of the job."""
+    rows = (job.x, job.b) if job.over_rows else (job.x, job.out, job.h, job.dh)
+    return (
+        job.x.itemsize == 2
+        and min(job.rows, job.x.numel(), job.experts.numel()) > 0
+        and job.x.shape[0] * job.x.stride(0) < 2**35
+        and job.x.shape[1] % 8 == job.width % 8 == 0
+        and (addressable(job.experts) or addressable(job.experts.mT))
+        and all(matrix is None or addressable(matrix) for matrix in rows)
+    )
+
+
+def run(job: Job, card: Target) -> Tensor | None:
+    x, w, gather = job.x, job.experts, job.gather
+    transposed, parts = w.stride(2) != 1, 2 if job.gated else 1
+    experts = describe_experts(w.mT, row_parts=parts) if transposed else describe_experts(w, column_parts=parts)
+    out = experts if job.over_rows else _rows(job.out)
+    b = describe_rows(job.b) if job.over_rows else experts
+
+    tile_width = 256 // parts
+    across = cdiv(job.width, tile_width)
+    tiles = job.tiles_down(192) * across
+    dweights = job.new_dweights(2 * across)
+    # Tiles differ in cost, so programs draw them from a counter. For a few tiles, zeroing one costs more than it saves.
+    tickets = torch.zeros(1, dtype=torch.int32, device=x.device) if tiles > 4 * card.multiprocessors else None
+    launch(
+        _hopper_kernel,
+        min(tiles, card.multiprocessors),
+        x.device,
+        *((x, x.stride(0), gather.slots) if gather else (None, 0, None)),
+        job.slot_count,
+        job.weights,
+        dweights,
+        x.shape[1],
+        job.width,
+        *job.groups,
+        tickets,
+        descriptors=(None if gather else describe_rows(x), b, out, _rows(job.h, 2), _rows(job.dh, 2)),
+        TOP_K=gather.top_k if gather else 1,
+        GATE=job.gate and job.gate.kernel,
+        OVER_ROWS=job.over_rows,
+        TRANSPOSED=transposed,
+        GATED=job.gated,
+        NARROW=0 < job.width % tile_width <= tile_width // 2,
+        num_warps=4,
+    )
+    return dweights
+
+
+def _rows(x: Tensor | None, parts: int = 1) -> object:
+    return None if x is None else describe_rows(x, parts)

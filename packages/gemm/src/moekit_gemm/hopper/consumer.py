@@ -1,0 +1,112 @@
+"""A consumer warpgroup: it multiplies its half of each tile. Every product has this one mainloop."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from .blocks import BLOCK, SWIZZLED
+from .dialect import reinterpret
+from .epilogues import finish
+from .product import has_third_row, is_narrow, steps
+from .ring import B_BLOCKS, STAGES, a_block, announced, place_of, release, release_lent, wait_full
+
+
+@gluon.jit
+def consume_tiles(p: gl.tuple, ring: gl.tuple, consumer: gl.constexpr) -> None:
+    stage, held = 0, 0  # the next stage to use, and the first one not yet released
+    tile = announced(ring, stage)
+    while tile.m < tile.m_end:
+        count = steps(tile)
+        if p.NARROW and is_narrow(p, tile):
+            if has_third_row(tile) and consumer == 0:
+                blocks = _multiply(p, ring, stage, held, count, consumer, 2 * BLOCK, True)
+            else:
+                blocks = _multiply(p, ring, stage, held, count, consumer, 2 * BLOCK, False)
+        elif has_third_row(tile):
+            blocks = _multiply(p, ring, stage, held, count, consumer, 4 * BLOCK, True)
+        else:
+            blocks = _multiply(p, ring, stage, held, count, consumer, 4 * BLOCK, False)
+        stage, held = finish(p, ring, stage + count, tile, blocks, consumer)
+        tile = announced(ring, stage)
+    release_lent(ring, held, stage, 0, 0)  # shared memory must outlive the stores
+
+
+@gluon.jit
+def _multiply(
+    p: gl.tuple,
+    ring: gl.tuple,
+    stage: gl.tensor,
+    held: gl.tensor,
+    count: gl.tensor,
+    consumer: gl.constexpr,
+    WIDTH: gl.constexpr,
+    THIRD_ROW: gl.constexpr,
+) -> gl.tuple:
+    """The consumer's six blocks, summed over `count` stages. Those skipped are zeros."""
+    sums = _issue(p, ring, stage, (_zeros(WIDTH), _zeros(2 * BLOCK)), consumer, WIDTH, THIRD_ROW, False)
+    # With the tensor cores busy again, wait for the last tile's results to leave.
+    held = release_lent(ring, held, stage, 1, 3 if p.weights is None else 1)
+    release_lent(ring, held, stage, 0, 0)
+    for _ in range(1, count):
+        stage += 1
+        wait_full(ring, stage)
+        sums = _issue(p, ring, stage, sums, consumer, WIDTH, THIRD_ROW, True)
+        hopper.warpgroup_mma_wait(2 if THIRD_ROW else 1, deps=sums if THIRD_ROW else sums[:1])  # the stage before
+        release(ring, stage - 1)
+    if THIRD_ROW:
+        own, third = hopper.warpgroup_mma_wait(0, deps=sums)
+    else:
+        own, third = hopper.warpgroup_mma_wait(0, deps=sums[:1]), sums[1]
+    release(ring, stage)
+    return _blocks(own) + (_blocks(_zeros(WIDTH)) if WIDTH == 2 * BLOCK else ()) + _blocks(third)
+
+
+@gluon.jit
+def _issue(
+    p: gl.tuple,
+    ring: gl.tuple,
+    stage: gl.tensor,
+    sums: gl.tuple,
+    consumer: gl.constexpr,
+    WIDTH: gl.constexpr,
+    THIRD_ROW: gl.constexpr,
+    ADD: gl.constexpr,
+) -> gl.tuple:
+    """Start one stage's products, without waiting for them."""
+    own, third = sums
+    a, b = _operands(p, ring, stage, consumer, 0, WIDTH)
+    own = hopper.warpgroup_mma(a, b, own, use_acc=ADD, is_async=True)
+    if THIRD_ROW:
+        a, half = _operands(p, ring, stage, 2, consumer, 2 * BLOCK)
+        third = hopper.warpgroup_mma(a, half, third, use_acc=ADD, is_async=True)
+    return own, third
+
+
+@gluon.jit
+def _operands(
+    p: gl.tuple, ring: gl.tuple, stage: gl.tensor, i: gl.constexpr, j: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.tuple:
+    """Block `i` of A, and the `j`th run of WIDTH columns of B. Adjacent blocks are one matrix, either way round."""
+    a = a_block(ring, stage, i)
+    RUNS: gl.constexpr = B_BLOCKS * BLOCK // WIDTH
+    if p.TRANSPOSED and not p.OVER_ROWS:
+        b = reinterpret(ring.b, a.dtype, [STAGES * RUNS, WIDTH, BLOCK], SWIZZLED)
+        return a, b.index(place_of(stage) * RUNS + j).permute((1, 0))
+    else:
+        b = reinterpret(ring.b, a.dtype, [STAGES * RUNS, BLOCK, WIDTH], SWIZZLED)
+        return a.permute((1, 0)) if p.OVER_ROWS else a, b.index(place_of(stage) * RUNS + j)
+
+
+@gluon.jit
+def _zeros(WIDTH: gl.constexpr) -> gl.tensor:
+    return gl.zeros([BLOCK, WIDTH], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16]))
+
+
+@gluon.jit
+def _blocks(x: gl.tensor) -> gl.tuple:
+    """`x` cut into blocks. No value leaves its register."""
+    if x.shape[1] == BLOCK:
+        return (gl.convert_layout(x, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]), assert_trivial=True),)
+    else:
+        left, right = x.reshape([BLOCK, 2, x.shape[1] // 2]).permute(0, 2, 1).split()
+        return _blocks(left) + _blocks(right)

@@ -1,0 +1,151 @@
+"""`grouped_mm` and `grouped_weight_grad`: checked, and differentiable through each other."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import gates, products, reference
+from ._runtime import FLOATS, INDICES, check, needs_grad, target
+from .gather import Gather
+
+MAX_ROWS = 2**31 - 2**10  # the kernels number rows in 32 bits, and a tile reaches past the last
+
+
+def grouped_mm(
+    x: Tensor, w: Tensor, offsets: Tensor, *, gather: Tensor | None = None, gate: str | None = None
+) -> Tensor:
+    """Multiply rows `offsets[e]` to `offsets[e + 1]` of `x` [R, in] by `w[e]`, for `w` [E, in, out]. Returns [R, out].
+
+    `offsets` [E + 1] ascends and stays on the device. Rows outside every group give zeros. Sums are made in fp32 and
+    rounded once. Any strides will do, so weights stored as [E, out, in] are passed as `w.mT`.
+
+    With `gather` [R], row r is `x[gather[r]]`, or zeros if `x` has no such row. With `gate="swiglu"`, the result is
+    `silu(gate) * up` [R, out / 2], where `gate` is the first half of the product.
+    """
+    check_operands(x, w, offsets, gather)
+    if gate is not None and w.shape[2] % 2:
+        raise ValueError(f"w must have an even number of columns for a gate, got {list(w.shape)}")
+    if target(x.device).family == "reference":
+        return reference.grouped_mm(x, w, offsets, gather=gather, gate=gate)
+    if needs_grad(x, w):
+        result, h = _GroupedMM.apply(x, w, offsets, gather, gate)
+        return result if h is None else _Gated.apply(h, result, gate)
+    return _multiply(x, w, offsets, gather, gate, keep=False)[0]
+
+
+def grouped_weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, *, gather: Tensor | None = None) -> Tensor:
+    """`x[rows].T @ dy[rows]` for each group's rows, as [E, in, out]: the gradient of `grouped_mm` in `w`.
+
+    `dy` is [R, out], and the other arguments are as for `grouped_mm`. A group with no rows gives zeros.
+    """
+    check_rows(x, offsets, gather)
+    check("dy", dy, ((x if gather is None else gather).shape[0], "out"), [x.dtype], x.device)
+    if target(x.device).family == "reference":
+        return reference.grouped_weight_grad(x, dy, offsets, gather=gather)
+    return _weight_grad(x, dy, offsets, gather, transposed=False)
+
+
+def check_rows(x: Tensor, offsets: Tensor, gather: Tensor | None) -> None:
+    check("x", x, ("rows", "in"), FLOATS)
+    check("offsets", offsets, ("E + 1",), INDICES, x.device)
+    if offsets.shape[0] < 2:
+        raise ValueError(f"offsets must have E + 1 entries for at least one expert, got {offsets.shape[0]}")
+    if gather is not None:
+        check("gather", gather, ("rows",), INDICES, x.device)
+    if (rows := max(x.shape[0], 0 if gather is None else gather.shape[0])) > MAX_ROWS:
+        raise ValueError(f"x and gather may have at most {MAX_ROWS} rows, got {rows}")
+
+
+def check_operands(x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None) -> None:
+    check_rows(x, offsets, gather)
+    check("w", w, ("E", x.shape[1], "out"), [x.dtype], x.device)
+    if offsets.shape[0] != w.shape[0] + 1:
+        raise ValueError(f"offsets must have E + 1 = {w.shape[0] + 1} entries, got {offsets.shape[0]}")
+
+
+def _multiply(
+    x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: str | None, keep: bool
+) -> tuple[Tensor, Tensor | None]:
+    operands = x, w, offsets.contiguous(), _gather(gather)
+    if gate is None:
+        return products.multiply(*operands, zero_spare_rows=True), None
+    return products.multiply_and_gate(*operands, gates.named(gate), keep, zero_spare_rows=True)
+
+
+def _weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, gather: Tensor | None, transposed: bool) -> Tensor:
+    if needs_grad(x, dy):
+        return _WeightGrad.apply(x, dy, offsets, gather, transposed)
+    experts, inner, outer = offsets.shape[0] - 1, x.shape[1], dy.shape[1]
+    out = x.new_empty(experts, outer, inner).mT if transposed else x.new_empty(experts, inner, outer)
+    return products.weight_gradient(x, dy, offsets.contiguous(), _gather(gather), out)
+
+
+def _input_grad(dy: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, count: int) -> Tensor:
+    rows = grouped_mm(dy, w.mT, offsets)
+    if gather is None:
+        return rows
+    # An embedding's backward sums the rows that share an index, in fp32 and in a fixed order.
+    sums = torch.ops.aten.embedding_dense_backward(
+        rows.float(), reference.inside_or_past(gather, count), count + 1, count, False
+    )
+    return sums[:count].to(dy.dtype)
+
+
+def _gather(gather: Tensor | None) -> Gather | None:
+    return None if gather is None else Gather(gather.contiguous())
+
+
+class _GroupedMM(torch.autograd.Function):
+    """Returns the result and None; or with a gate, the result, detached, and the product `h` that it came from."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: str | None) -> Any:
+        result, h = _multiply(x, w, offsets, gather, gate, keep=True)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, w, offsets, gather)
+        ctx.count = x.shape[0]
+        ctx.set_materialize_grads(False)
+        if h is not None:
+            ctx.mark_non_differentiable(result)
+        return result, h
+
+    @staticmethod
+    def backward(ctx: Any, dresult: Tensor | None, dh: Tensor | None) -> Any:
+        x, w, offsets, gather = ctx.saved_tensors
+        dy, dx, dw = dresult if dh is None else dh, None, None
+        if dy is not None and ctx.needs_input_grad[0]:
+            dx = _input_grad(dy, w, offsets, gather, ctx.count)
+        if dy is not None and ctx.needs_input_grad[1]:
+            dw = _weight_grad(x, dy, offsets, gather, transposed=w.stride(1) == 1)
+        return dx, dw, None, None, None
+
+
+class _Gated(torch.autograd.Function):
+    """Attaches `result`, which the product's kernel has already made, to the graph as `gate(h)`."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, result: Tensor, gate: str) -> Tensor:
+        ctx.save_for_backward(h)
+        ctx.mark_dirty(result)
+        ctx.gate = gates.named(gate)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, dresult: Tensor) -> Any:
+        (h,) = ctx.saved_tensors
+        (dh,) = torch.func.vjp(ctx.gate, h.float())[1](dresult.float())
+        return dh.to(h.dtype), None, None
+
+
+class _WeightGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dy: Tensor, offsets: Tensor, gather: Tensor | None, transposed: bool) -> Tensor:
+        ctx.save_for_backward(x, dy, offsets, gather)
+        return _weight_grad(x, dy, offsets, gather, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, w: Tensor) -> Any:
+        x, dy, offsets, gather = ctx.saved_tensors
+        dx = _input_grad(dy, w, offsets, gather, x.shape[0]) if ctx.needs_input_grad[0] else None
+        ddy = grouped_mm(x, w, offsets, gather=gather) if ctx.needs_input_grad[1] else None
+        return dx, ddy, None, None, None

@@ -1,0 +1,202 @@
+"""`moekit.experts` against float64: the output and every gradient, on each family of kernels."""
+
+import itertools
+import threading
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import moekit
+from testing.checks import assert_close
+
+LEAVES = ["x", "gate_up", "down", "weights"]
+
+
+def draw(T, H, I, E, K, device, dtype=torch.bfloat16):
+    return {
+        "x": torch.randn(T, H, device=device).to(dtype),
+        "gate_up": (torch.randn(E, 2 * I, H, device=device) / H**0.5).to(dtype),
+        "down": (torch.randn(E, H, I, device=device) / I**0.5).to(dtype),
+        "ids": torch.randint(E, (T, K), device=device),
+        "weights": torch.rand(T, K, device=device) + 0.5,
+    }
+
+
+def dense(x, gate_up, down, ids, weights):
+    """Every expert on every token, and then a choice: nothing in common with the kernels or the reference."""
+    gate, up = torch.einsum("...h,ejh->...ej", x, gate_up).tensor_split(2, dim=-1)
+    share = torch.where(ids[..., None] == torch.arange(len(down), device=x.device), weights[..., None], 0).sum(-2)
+    return torch.einsum("...ei,ehi->...h", F.silu(gate) * up * share[..., None], down)
+
+
+def step(layer, inputs, dy, trained=LEAVES):
+    inputs = {name: t.detach().requires_grad_(name in trained) for name, t in inputs.items()}
+    out = layer(**inputs)
+    return [out, *torch.autograd.grad(out, [inputs[name] for name in trained], dy)]
+
+
+def compare(inputs, trained=LEAVES, oracle=dense):
+    dy = torch.randn_like(inputs["x"])
+    got = step(moekit.experts, inputs, dy, trained)
+    exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
+    for mine, want in zip(got, step(oracle, exact, dy.double(), trained), strict=True):
+        assert_close(mine.to(dy.dtype), want, roundings=8)
+    assert [t.dtype for t in got[1:]] == [inputs[name].dtype for name in trained]
+    assert torch.equal(moekit.experts(**inputs), got[0])
+    return got
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_output_and_gradients(dtype, transposed, device, family):
+    inputs = draw(150, 80, 144, 4, 3, device, dtype)
+    inputs["ids"][inputs["ids"] == 1] = 3  # one expert is idle, and many tokens name another twice
+    if transposed:
+        inputs |= {name: inputs[name].mT.contiguous().mT for name in ("gate_up", "down")}
+    _, _, dgate_up, ddown, _ = compare(inputs)
+    assert not dgate_up[1].any() and not ddown[1].any()
+    assert (dgate_up.stride(), ddown.stride()) == (inputs["gate_up"].stride(), inputs["down"].stride())
+
+
+@pytest.mark.parametrize(
+    "shape", [(9, 33, 7, 3, 2), (1, 64, 64, 60, 10), (70, 264, 328, 1, 3), (0, 64, 32, 3, 2)], ids=str
+)
+def test_unusual_sizes(shape, device, family):
+    compare(draw(*shape, device))
+
+
+@given(T=st.integers(1, 100), I=st.sampled_from([16, 80]), E=st.integers(1, 4), K=st.integers(1, 2))
+def test_any_routing(T, I, E, K, device, family):
+    inputs = draw(T, 64, I, E, K, device)
+    compare(inputs | {"ids": torch.randint(-1, E + 1, (T, K), device=device)})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(5001, 1024, 768, 64, 6), (3000, 2880, 1408, 8, 4), (9000, 512, 96, 1025, 3)], ids=str
+)
+def test_model_sizes(shape, device, family):
+    inputs = draw(*shape, device)
+    dy = torch.randn_like(inputs["x"])
+    first = step(moekit.experts, inputs, dy)
+    exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
+    for mine, want in zip(first, step(moekit.reference.experts, exact, dy.double()), strict=True):
+        assert_close(mine.bfloat16(), want, roundings=16)  # the worst of millions of elements
+    for _ in range(20):
+        assert all(map(torch.equal, step(moekit.experts, inputs, dy), first))
+
+
+@pytest.mark.parametrize("trained", [c for n in (1, 2) for c in itertools.combinations(LEAVES, n)], ids="+".join)
+def test_frozen_inputs(trained, device, family):
+    compare(draw(40, 64, 32, 3, 2, device), trained)
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+def test_empty_slots_add_nothing_whatever_their_weight(index_dtype, device, family):
+    inputs = draw(40, 64, 32, 4, 2, device)
+    inputs["ids"] = inputs["ids"].to(index_dtype)
+    inputs["ids"][:3] = torch.tensor([[-1, 4], [torch.iinfo(index_dtype).max, 2], [0, -7]])
+    inputs["weights"][0] = torch.nan
+    out, dx, _, _, dweights = compare(inputs)
+    assert not out[0].any() and not dx[0].any() and not dweights[0].any()
+
+
+def test_nan_stays_in_its_token_and_experts(device, family):
+    inputs, dy = draw(40, 64, 32, 4, 1, device), torch.randn(40, 64, device=device).bfloat16()
+    inputs["ids"] = torch.arange(40, device=device)[:, None] % 3
+    clean = step(moekit.experts, inputs, dy)
+    inputs["x"][1] = dy[1] = torch.nan
+    inputs["gate_up"][3] = inputs["down"][3] = torch.inf
+    for got, want in zip(step(moekit.experts, inputs, dy), clean, strict=True):
+        others = torch.arange(len(got), device=device) != 1  # token 1 is on expert 1
+        assert torch.equal(got[others], want[others]) and got[1].isnan().all()
+
+
+def test_batch_dimensions_and_strides(device, family):
+    inputs = draw(42, 64, 32, 3, 4, device)
+    inputs |= {name: inputs[name].unflatten(0, (6, 7)).transpose(0, 1) for name in ("x", "ids", "weights")}
+    compare(inputs | {"ids": inputs["ids"][..., ::2], "weights": inputs["weights"].bfloat16()[..., 1:3]})
+
+
+def test_autocast_casts_as_a_linear_layer_does(device):
+    inputs, dy = draw(40, 64, 32, 3, 2, device, torch.float32), torch.randn(40, 64, device=device).bfloat16()
+    want = step(moekit.experts, inputs | {name: inputs[name].bfloat16() for name in LEAVES[:3]}, dy)
+    got = step(torch.autocast(device.type, torch.bfloat16)(moekit.experts), inputs, dy)
+    assert [t.dtype for t in got] == [torch.bfloat16] + [torch.float32] * 4
+    assert all(torch.equal(a.float(), b.float()) for a, b in zip(got, want, strict=True))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_and_a_second_backward(reentrant, device):
+    inputs = draw(40, 64, 32, 3, 2, device)
+    want = step(moekit.experts, inputs, torch.ones_like(inputs["x"]))[1:]
+    leaves = [inputs[name].requires_grad_() for name in LEAVES]
+    loss = checkpoint(moekit.experts, *inputs.values(), use_reentrant=reentrant).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert all(torch.equal(leaf.grad, 2 * grad) for leaf, grad in zip(leaves, want, strict=True))
+
+
+def test_backward_keeps_only_the_gates_input_and_the_plan(device):
+    inputs, saved = draw(40, 64, 32, 3, 2, device), []
+    given_ = {t.requires_grad_(t.is_floating_point()).data_ptr() for t in inputs.values()}
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        moekit.experts(**inputs)
+    assert [t.shape for t in saved if t.is_floating_point() and t.data_ptr() not in given_] == [(80, 64)]
+
+
+@pytest.mark.gpu
+def test_a_captured_step_replays_with_new_routing(device, family):
+    inputs = draw(3000, 512, 256, 256, 8, device)
+    dy, graph = torch.randn_like(inputs["x"]), torch.cuda.CUDAGraph()
+    step(moekit.experts, inputs, dy)
+    with torch.cuda.graph(graph):  # any read back to the host would fail here
+        captured = step(moekit.experts, inputs, dy)
+    for _ in range(2):
+        inputs["ids"].random_(-1, 256)
+        graph.replay()
+        assert all(map(torch.equal, captured, step(moekit.experts, inputs, dy)))
+
+
+@pytest.mark.gpu
+def test_a_new_thread_and_a_side_stream(device, family):
+    inputs, results = draw(300, 64, 64, 4, 2, device), []
+    want = moekit.experts(**inputs)
+    torch.cuda.synchronize()
+
+    def work():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results.append(moekit.experts(**inputs).cpu())
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert torch.equal(results[0], want.cpu())
+
+
+@pytest.mark.parametrize("T", [0, 30])
+def test_reference_on_the_cpu(T):
+    inputs = draw(T, 24, 10, 4, 3, "cpu", torch.float32)
+    compare(inputs | {"ids": inputs["ids"] - 1})
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"x": torch.zeros(5, 7)}, ValueError, r"x must have shape \[5, 8\], got \[5, 7\]"),
+        ({"gate_up": torch.zeros(3, 8, 12)}, ValueError, r"gate_up must have shape \[3, 12, 8\]"),
+        ({"down": torch.zeros(3, 8, 6).half()}, TypeError, "down must have dtype torch.float32"),
+        ({"down": torch.zeros(3, 8, 6, device="meta")}, ValueError, "down must be on cpu"),
+        ({"ids": torch.zeros(5, 2)}, TypeError, "ids must have dtype"),
+        ({"ids": torch.zeros(4, 2).long()}, ValueError, r"ids must have shape \[5, K\]"),
+        ({"weights": torch.zeros(5, 3)}, ValueError, r"weights must have shape \[5, 2\]"),
+        ({"gate": "tanh"}, ValueError, "gate must be one of"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        moekit.experts(**draw(5, 8, 6, 3, 2, "cpu", torch.float32) | change)
