@@ -69,7 +69,7 @@ def expand_to_fused_with_sf(
     else:
         matrices = map(strided, (as_bytes(data), scales, token_topk_to_pos, as_bytes(out), out_scales))
         arguments = *matrices, pos_to_expert.contiguous(), T, K, L, H, S
-        tile = copy_tile(H, data.itemsize, K, dot=False)
+        tile = copy_tile(H, data.itemsize, dot=False)
         launch(
             _expand_scaled_kernel, copy_programs(T, L), device, *arguments, THREADS=32 * tile.warps, **tile.constants(K)
         )

@@ -42,10 +42,10 @@ def sum_tile(H: int, itemsize: int, K: int) -> Tile:
 
 
 @functools.cache
-def copy_tile(H: int, itemsize: int, K: int, dot: bool) -> Tile:
+def copy_tile(H: int, itemsize: int, dot: bool) -> Tile:
     """A thread takes 32 bytes. Nothing waits for a store, so only the dot products, which load rows, need depth."""
     size = min(max(next_power_of_2(H * itemsize), 1024), 4096 if dot else 8192)
-    return Tile(size // itemsize, depth=(4 if K > 2 else 2) if dot else 1, warps=size // 1024)
+    return Tile(size // itemsize, depth=2 if dot else 1, warps=size // 1024)
 
 
 def strided(matrix: Tensor | None) -> tuple[Any, ...] | None:
@@ -358,12 +358,15 @@ def copy_rows(
     `owners` [L], contiguous, is negative at the rows of `out` that no slot names, which become zero. It is None if
     there are no such rows. The dot product of an empty slot is zero.
     """
-    if target(x.device).family == "reference":
+    family, arch, _, _ = target(x.device)
+    if family == "reference":
         return copy_rows_reference(x, row_of_slot, out, weights, y, dots)
     (T, K), L, H = row_of_slot.shape, _count_rows(out, y), x.shape[1]
-    tile = copy_tile(H, x.itemsize, K, dot=dots is not None)
+    constants = copy_tile(H, x.itemsize, dot=dots is not None).constants(K)
+    if dots is not None and arch.startswith("sm_"):
+        constants["maxnreg"] = 128  # with no stated limit, ptxas spills a few registers to fit one more block
     matrices = map(strided, (as_bytes(x), row_of_slot, out if out is None else as_bytes(out), weights, y, dots))
-    launch(_copy_rows_kernel, copy_programs(T, L), x.device, *matrices, owners, T, K, L, H, **tile.constants(K))
+    launch(_copy_rows_kernel, copy_programs(T, L), x.device, *matrices, owners, T, K, L, H, **constants)
 
 
 def copy_programs(T: int, L: int) -> int:

@@ -193,13 +193,15 @@ def _place_kernel(
 
 def empty_plan(ids: Tensor, E: int) -> Plan:
     counts = ids.new_empty(E, dtype=torch.int32)
-    return Plan(counts, counts.new_empty(E + 1), counts.new_empty(ids.numel()), counts.new_empty(ids.shape))
+    return Plan(
+        counts, counts.new_empty(E + 1), counts.new_empty(ids.numel()), torch.empty_like(ids, dtype=torch.int32)
+    )
 
 
 def count(ids: Tensor, N: int, E: int, tile: SortTile, shift: int | None = None, sequences: int = 1) -> Tensor:
     """The table [sequences * tiles, E] of contiguous `ids`."""
     tiles = sequences * cdiv(N, tile.slots)
-    table = ids.new_empty((tiles, E), dtype=torch.int32)
+    table = ids.new_empty(tiles, E, dtype=torch.int32)
     args = (ids, N, shift, table)
     launch(_count_kernel, tiles, ids.device, *args, E=E, BINS=bins(E), TILE=tile.slots, num_warps=tile.warps)
     return table

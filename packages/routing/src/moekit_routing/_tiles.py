@@ -48,7 +48,7 @@ def sort_tile(N: int, E: int) -> SortTile:
 
 def scan_tile(tiles: int) -> tuple[int, int, int]:
     """The height and width of the part of the table that a program scans at once, and its warps."""
-    return 256 if tiles <= 256 else 512, 4, 8
+    return (256 if tiles <= 256 else 512), 4, 8
 
 
 def _most_tokens(router: Router, itemsize: int, biased: bool, warps: int) -> int:
@@ -77,11 +77,11 @@ def token_tile(T: int, router: Router, itemsize: int, biased: bool) -> TokenTile
 def route_tiles(T: int, router: Router, itemsize: int, biased: bool) -> tuple[TokenTile, SortTile | None]:
     """Tiles with which top-k starts the sort on its own slots, or no sort tile if the two should run apart."""
     E, k = router.E, router.k
-    most = _most_tokens(router, itemsize, biased, warps=8)
-    summed = sort_tile_of(k, E).summed
-    lone = [n for n in (4, 16, 64) if T <= min(n, most, 8192 // router.columns)]
-    tokens = min(most, *lone, *(n for n in (16, 64) if not lone and cdiv(T, n) <= summed), 128)
-    sparse_table = cdiv(T, tokens) > summed and 4 * tokens * k < E
+    most, summed = _most_tokens(router, itemsize, biased, warps=8), sort_tile_of(k, E).summed
+    lone = [n for n in (4, 16, 64) if T <= min(n, most, 8192 // router.columns)]  # one launch
+    unscanned = [n for n in (16, 64) if cdiv(T, n) <= summed]  # two
+    tokens = min(most, *(lone or unscanned or [128]))
+    sparse_table = cdiv(T, tokens) > summed and 4 * tokens * k < E  # more to scan than to sort
     if T == 0 or sparse_table or tokens * k > MAX_TILE_SLOTS:
         return token_tile(T, router, itemsize, biased), None
     return token_tile_of(tokens, 4 if tokens == 4 and E <= 1024 else 8, router, itemsize), sort_tile_of(tokens * k, E)

@@ -171,7 +171,7 @@ def _launch_top_k(
 
 
 def _empty_outputs(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty((*logits.shape[:-1], k), dtype=torch.float32)
+    weights = logits.new_empty(*logits.shape[:-1], k, dtype=torch.float32)
     return weights, torch.empty_like(weights, dtype=torch.int32)
 
 
@@ -198,13 +198,13 @@ def route_forward(
         _launch_top_k(logits, router, bias, given, tile, outputs)
         plan = counting_sort(ids, E, weights, gates)
     elif T > tile.tokens:
-        table = ids.new_empty((cdiv(T, tile.tokens), E))
+        table = ids.new_empty(cdiv(T, tile.tokens), E)
         _launch_top_k(logits, router, bias, given, tile, outputs, table)
         plan = place(ids, table, sort_tile, weights, gates)
     else:
         plan = empty_plan(ids, E)
         _launch_top_k(logits, router, bias, given, tile, outputs, None, plan, gates)
-    return weights if gates is None else gates, ids, plan
+    return (weights if gates is None else gates), ids, plan
 
 
 def top_k_backward(

@@ -33,9 +33,6 @@ def finish(
         return _gate_gradient(p, ring, stage, tile, blocks, consumer)
     elif p.h is not None:
         return _gate_and_keep(p, ring, stage, tile, blocks, consumer)
-    elif p.GATED:
-        activations = _gate(p, blocks, 0), _gate(p, blocks, 1), _gate(p, blocks, 2)
-        return _store(p, ring, stage, tile, activations, consumer)
     else:
         return _store(p, ring, stage, tile, blocks, consumer)
 
@@ -45,11 +42,11 @@ def _store(
     p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, blocks: gl.tuple, consumer: gl.constexpr
 ) -> gl.tuple:
     held = stage
-    for first in gl.static_range(0, len(blocks), 3):
+    for first in gl.static_range(0, 3 if p.GATED else 6, 3):
         wait_full(ring, stage)
         lent = lent_blocks(ring, stage, consumer)
         for i in gl.static_range(3):
-            block = blocks[first + i].to(ring.a.dtype)
+            block = (_gate(p, blocks, i) if p.GATED else blocks[first + i]).to(ring.a.dtype)
             lent[i].store(block.permute(1, 0) if p.OVER_ROWS and p.TRANSPOSED else block)
         _publish()
         for i in gl.static_range(3):

@@ -1,0 +1,34 @@
+"""`moekit bench`. A suite is a function that yields one table of records for each case, checked and then timed."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from moekit.bench import chart, gemm, layer, permute, reduce, report, routing
+from moekit.bench.report import Table
+from moekit.bench.workload import Settings
+
+SUITES: dict[str, Callable[[Settings], Iterator[Table]]] = {
+    "layer": layer.suite,
+    "routing": routing.suite,
+    "permute": permute.suite,
+    "gemm": gemm.suite,
+    "reduce": reduce.suite,
+}
+
+
+def run(suites: list[str], settings: Settings, json_path: Path | None, chart_path: Path | None) -> None:
+    """Run `suites`. Each table is printed and saved as it ends, so a later failure loses none."""
+    conditions = report.conditions(settings)
+    report.show_conditions(conditions)
+    results: list[tuple[str, Table]] = []
+    for suite in suites:
+        torch.manual_seed(0)
+        for table in SUITES[suite](settings):
+            results.append((suite, table))
+            report.show(suite, table)
+            if json_path:
+                report.save(json_path, conditions, results)
+        if chart_path and suite == "layer":
+            chart.draw(chart_path, conditions, [table for name, table in results if name == "layer"])
