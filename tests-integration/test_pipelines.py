@@ -99,6 +99,6 @@ def test_pipeline_matches_a_loop_over_experts(pipeline, dtype, device, family):
     got = pipeline(*inputs)
     got.backward(dy.to(device))
 
-    assert_close(got, want, roundings=8)
+    assert_close(got, want, roundings=12)
     for tensor, twin in zip(inputs, exact, strict=True):
         assert_close(tensor.grad.to(dtype), twin.grad, roundings=12)

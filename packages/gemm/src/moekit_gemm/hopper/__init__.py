@@ -1,7 +1,7 @@
-"""The grouped GEMM for Hopper, in Gluon: one persistent kernel, with a loader and two consumers in each program.
+"""The grouped GEMM for Hopper, in Gluon: one persistent kernel, whose warps each keep to one role.
 
 A tile is 192 x 256, which fills both the register file and shared memory. Read `blocks`, `product` and `ring` first,
-then `loader`, `consumer` and `epilogues`.
+then the roles in the order in which a tile meets them: `board`, `loader`, `consumer` with `epilogues`, and `storer`.
 """
 
 import torch
@@ -13,10 +13,12 @@ from .._runtime import Target, cdiv, launch
 from ..job import Job
 from ..schedule import Groups
 from .blocks import addressable, describe_experts, describe_rows
+from .board import allocate_board, schedule_tiles
 from .consumer import consume_tiles
 from .loader import THREADS, load_tiles
 from .product import Product
-from .ring import allocate
+from .ring import allocate_ring
+from .storer import store_tiles
 
 
 @gluon.jit(do_not_specialize=["experts", "rows", "spare", "x_stride", "slot_count", "a_width", "out_width"])
@@ -59,15 +61,17 @@ def _hopper_kernel(
 
 @gluon.jit
 def _take_roles(p: gl.tuple, groups: gl.tuple, tickets: gl.tensor) -> None:
-    ring = allocate(p.b.dtype, 1 if p.x is None else 1 + THREADS)
+    ring, board = allocate_ring(p.b.dtype, 1 if p.x is None else 1 + THREADS), allocate_board()
     gl.warp_specialize(
         [
-            (consume_tiles, (p, ring, gl.constexpr(0))),
-            (consume_tiles, (p, ring, gl.constexpr(1))),
-            (load_tiles, (p, ring, groups, tickets)),
+            (consume_tiles, (p, ring, board, gl.constexpr(0))),
+            (consume_tiles, (p, ring, board, gl.constexpr(1))),
+            (load_tiles, (p, ring, board)),
+            (store_tiles, (p, ring, board)),
+            (schedule_tiles, (p, board, groups, tickets)),
         ],
-        worker_num_warps=[4, 4],
-        worker_num_regs=[232, 40],
+        worker_num_warps=[4, 2, 1, 1],
+        worker_num_regs=[224, 56, 56, 56],
     )
 
 

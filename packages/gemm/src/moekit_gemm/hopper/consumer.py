@@ -5,30 +5,33 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from .blocks import BLOCK, SWIZZLED
+from .board import posted_tile
 from .dialect import reinterpret
 from .epilogues import finish
-from .product import has_third_row, is_narrow, steps
-from .ring import B_BLOCKS, STAGES, a_block, announced, place_of, release, release_lent, wait_full
+from .product import has_third_row, is_narrow, loans, steps
+from .ring import B_BLOCKS, STAGES, a_block, place_of, release, wait_full
 
 
 @gluon.jit
-def consume_tiles(p: gl.tuple, ring: gl.tuple, consumer: gl.constexpr) -> None:
-    stage, held = 0, 0  # the next stage to use, and the first one not yet released
-    tile = announced(ring, stage)
+def consume_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple, consumer: gl.constexpr) -> None:
+    turn, stage, loan = 0, 0, 0
+    tile = posted_tile(board, turn)
     while tile.m < tile.m_end:
         count = steps(tile)
         if p.NARROW and is_narrow(p, tile):
             if has_third_row(tile) and consumer == 0:
-                blocks = _multiply(p, ring, stage, held, count, consumer, 2 * BLOCK, True)
+                blocks = _multiply(p, ring, stage, count, consumer, 2 * BLOCK, True)
             else:
-                blocks = _multiply(p, ring, stage, held, count, consumer, 2 * BLOCK, False)
+                blocks = _multiply(p, ring, stage, count, consumer, 2 * BLOCK, False)
         elif has_third_row(tile):
-            blocks = _multiply(p, ring, stage, held, count, consumer, 4 * BLOCK, True)
+            blocks = _multiply(p, ring, stage, count, consumer, 4 * BLOCK, True)
         else:
-            blocks = _multiply(p, ring, stage, held, count, consumer, 4 * BLOCK, False)
-        stage, held = finish(p, ring, stage + count, tile, blocks, consumer)
-        tile = announced(ring, stage)
-    release_lent(ring, held, stage, 0, 0)  # shared memory must outlive the stores
+            blocks = _multiply(p, ring, stage, count, consumer, 4 * BLOCK, False)
+        finish(p, ring, stage + count, loan, tile, blocks, consumer)
+        stage += count + loans(p, tile)
+        loan += loans(p, tile)
+        turn += 1
+        tile = posted_tile(board, turn)
 
 
 @gluon.jit
@@ -36,7 +39,6 @@ def _multiply(
     p: gl.tuple,
     ring: gl.tuple,
     stage: gl.tensor,
-    held: gl.tensor,
     count: gl.tensor,
     consumer: gl.constexpr,
     WIDTH: gl.constexpr,
@@ -44,12 +46,8 @@ def _multiply(
 ) -> gl.tuple:
     """The consumer's six blocks, summed over `count` stages. Those skipped are zeros."""
     sums = _issue(p, ring, stage, (_zeros(WIDTH), _zeros(2 * BLOCK)), consumer, WIDTH, THIRD_ROW, False)
-    # With the tensor cores busy again, wait for the last tile's results to leave.
-    held = release_lent(ring, held, stage, 1, 3 if p.weights is None else 1)
-    release_lent(ring, held, stage, 0, 0)
     for _ in range(1, count):
         stage += 1
-        wait_full(ring, stage)
         sums = _issue(p, ring, stage, sums, consumer, WIDTH, THIRD_ROW, True)
         hopper.warpgroup_mma_wait(2 if THIRD_ROW else 1, deps=sums if THIRD_ROW else sums[:1])  # the stage before
         release(ring, stage - 1)
@@ -73,6 +71,7 @@ def _issue(
     ADD: gl.constexpr,
 ) -> gl.tuple:
     """Start one stage's products, without waiting for them."""
+    wait_full(ring, stage)
     own, third = sums
     a, b = _operands(p, ring, stage, consumer, 0, WIDTH)
     own = hopper.warpgroup_mma(a, b, own, use_acc=ADD, is_async=True)

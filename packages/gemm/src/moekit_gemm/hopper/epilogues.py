@@ -1,161 +1,104 @@
-"""What a consumer does with its six finished blocks. Results go out through lent stages, three blocks to each.
-
-An epilogue returns the next stage to use, and the first one that it still holds.
-"""
+"""What a consumer does with its six finished blocks. Each epilogue fills the loans from `stage` and `loan` on."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 
 from ..gather import slots_of
-from .blocks import BLOCK, rows_at, store_block
-from .dialect import barrier
-from .product import corner, has_third_row
-from .ring import lent_blocks, release_lent, wait_full
-
-
-@gluon.jit
-def lent_stages(p: gl.tuple, tile: gl.tuple) -> gl.tensor:
-    """How many stages `finish` takes."""
-    if p.weights is not None:
-        return gl.where(has_third_row(tile), 6, 4)
-    elif p.h is not None:
-        return gl.where(has_third_row(tile), 3, 2)
-    else:
-        return 1 if p.GATED else 2
+from .blocks import BLOCK
+from .product import corner, has_third_row, loans
+from .ring import hand_over, lent_blocks, wait_full
 
 
 @gluon.jit
 def finish(
-    p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, blocks: gl.tuple, consumer: gl.constexpr
-) -> gl.tuple:
+    p: gl.tuple,
+    ring: gl.tuple,
+    stage: gl.tensor,
+    loan: gl.tensor,
+    tile: gl.tuple,
+    blocks: gl.tuple,
+    consumer: gl.constexpr,
+) -> None:
     if p.weights is not None:
-        return _gate_gradient(p, ring, stage, tile, blocks, consumer)
+        _gate_gradient(p, ring, stage, loan, tile, blocks, consumer)
     elif p.h is not None:
-        return _gate_and_keep(p, ring, stage, tile, blocks, consumer)
+        for i in gl.static_range(3):
+            if i < 2 or has_third_row(tile):
+                _write(p, ring, stage + i, loan + i, (blocks[2 * i], blocks[2 * i + 1]), blocks, consumer, i)
+    elif p.GATED:
+        _write(p, ring, stage, loan, (), blocks, consumer, 0)
     else:
-        return _store(p, ring, stage, tile, blocks, consumer)
+        for i in gl.static_range(2):
+            _write(p, ring, stage + i, loan + i, blocks[3 * i : 3 * i + 3], blocks, consumer, 0)
 
 
 @gluon.jit
-def _store(
-    p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, blocks: gl.tuple, consumer: gl.constexpr
-) -> gl.tuple:
-    held = stage
-    for first in gl.static_range(0, 3 if p.GATED else 6, 3):
-        wait_full(ring, stage)
-        lent = lent_blocks(ring, stage, consumer)
-        for i in gl.static_range(3):
-            block = (_gate(p, blocks, i) if p.GATED else blocks[first + i]).to(ring.a.dtype)
-            lent[i].store(block.permute(1, 0) if p.OVER_ROWS and p.TRANSPOSED else block)
-        _publish()
-        for i in gl.static_range(3):
-            store_block(p.out, _at(p, tile, consumer, first + i, 0), lent[i])
-        stage += 1
-    return stage, held
-
-
-@gluon.jit
-def _gate_and_keep(
-    p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, h: gl.tuple, consumer: gl.constexpr
-) -> gl.tuple:
-    """Each stage takes a block of gate, of up, and of their activation."""
-    held = stage
+def _write(
+    p: gl.tuple,
+    ring: gl.tuple,
+    stage: gl.tensor,
+    loan: gl.tensor,
+    plain: gl.tuple,
+    h: gl.tuple,
+    consumer: gl.constexpr,
+    FIRST: gl.constexpr,
+) -> None:
+    """Fill a loan with the `plain` blocks, and what is left of it with the activations of `h`'s pairs from FIRST on."""
+    wait_full(ring, stage)
+    lent = lent_blocks(ring, stage, consumer)
     for i in gl.static_range(3):
-        if i < 2 or has_third_row(tile):
-            wait_full(ring, stage)
-            lent = lent_blocks(ring, stage, consumer)
-            lent[0].store(h[2 * i].to(ring.a.dtype))
-            lent[1].store(h[2 * i + 1].to(ring.a.dtype))
-            lent[2].store(_gate(p, h, i).to(ring.a.dtype))
-            _store_gated(p, p.h, tile, lent, consumer, i)
-            stage += 1
-    return stage, held
-
-
-@gluon.jit
-def _gate(p: gl.tuple, h: gl.tuple, i: gl.constexpr) -> gl.tensor:
-    return p.GATE(h[2 * i], h[2 * i + 1], _sigmoid)[0]
+        if i < len(plain):
+            block = plain[i]
+        else:
+            block = p.GATE(h[2 * (FIRST + i - len(plain))], h[2 * (FIRST + i - len(plain)) + 1], _sigmoid)[0]
+        block = block.to(ring.a.dtype)
+        lent[i].store(block.permute(1, 0) if p.OVER_ROWS and p.TRANSPOSED else block)
+    hand_over(ring, loan)
 
 
 @gluon.jit
 def _gate_gradient(
-    p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, sums: gl.tuple, consumer: gl.constexpr
-) -> gl.tuple:
-    """Each stage brings a block of gate and of up, and takes their gradients and the weighted activation."""
-    da = ()
-    for i in gl.static_range(6):
-        da += (_round_now(sums[i], ring.a),)
-    stage, held = _row_gradient(p, ring, stage, stage, tile, da[:4], consumer, 0)
-    if has_third_row(tile):
-        stage, held = _row_gradient(p, ring, stage, held, tile, da[4:], consumer, 4)
-    return stage, held
-
-
-@gluon.jit
-def _row_gradient(
     p: gl.tuple,
     ring: gl.tuple,
     stage: gl.tensor,
-    held: gl.tensor,
+    loan: gl.tensor,
     tile: gl.tuple,
-    da: gl.tuple,
+    sums: gl.tuple,
     consumer: gl.constexpr,
-    FIRST: gl.constexpr,
-) -> gl.tuple:
-    LAYOUT: gl.constexpr = da[0].type.layout
-    rows = corner(p, tile, consumer, FIRST)[0] + gl.arange(0, BLOCK, gl.SliceLayout(1, LAYOUT))
-    slot = slots_of(rows, tile.m_end, p.slots, p.slot_count)
-    weight = gl.load(p.weights + slot, slot >= 0, other=0).to(gl.float32)[:, None]
-    dweight = gl.zeros([BLOCK], gl.float32, gl.SliceLayout(1, LAYOUT))
-    for i in gl.static_range(len(da)):
-        wait_full(ring, stage)
-        lent = lent_blocks(ring, stage, consumer)
+) -> None:
+    """Each loan brings a block of gate and of up, and takes their gradients and the weighted activation."""
+    LAYOUT: gl.constexpr = sums[0].type.layout
+    slot, weight = _slots(p, tile, consumer, 0, LAYOUT)
+    third_slot, third_weight = _slots(p, tile, consumer, 4, LAYOUT)
+    dweight = gl.zeros_like(weight)
+    da = ()
+    for j in gl.static_range(6):
+        da += (_round_now(sums[j], ring.a),)
+    # Unrolled, this loop would overflow the instruction cache. Registers cannot be indexed, so the blocks move up.
+    for i in range(loans(p, tile)):
+        wait_full(ring, stage + i)
+        lent = lent_blocks(ring, stage + i, consumer)
         a, by_gate, by_up = p.GATE(lent[0].load(LAYOUT).to(gl.float32), lent[1].load(LAYOUT).to(gl.float32), _sigmoid)
-        d = da[i].to(gl.float32)
+        d, da = da[0].to(gl.float32), da[1:] + da[5:]
         dweight += gl.sum(d * a, 1)
         if p.dh is not None:
-            lent[0].store((d * weight * by_gate).to(ring.a.dtype))
-            lent[1].store((d * weight * by_up).to(ring.a.dtype))
+            lent[0].store((d * weight[:, None] * by_gate).to(ring.a.dtype))
+            lent[1].store((d * weight[:, None] * by_up).to(ring.a.dtype))
         if p.out is not None:
-            lent[2].store((a * weight).to(ring.a.dtype))
-        _store_gated(p, p.dh, tile, lent, consumer, FIRST + i)
-        stage += 1
-        held = release_lent(ring, held, stage, 1, (0 if p.dh is None else 2) + (0 if p.out is None else 1))
-    if p.dweights is not None:
-        gl.store(p.dweights + (2 * tile.n + consumer).to(gl.int64) * p.slot_count + slot, dweight, slot >= 0)
-    return stage, held
+            lent[2].store((a * weight[:, None]).to(ring.a.dtype))
+        hand_over(ring, loan + i)
+        if i == 3 or i == 5:  # the last block of a row
+            if p.dweights is not None:
+                gl.store(p.dweights + (2 * tile.n + consumer).to(gl.int64) * p.slot_count + slot, dweight, slot >= 0)
+            slot, weight, dweight = third_slot, third_weight, gl.zeros_like(weight)
 
 
 @gluon.jit
-def _store_gated(
-    p: gl.tuple, h: gl.tensor, tile: gl.tuple, lent: gl.tuple, consumer: gl.constexpr, i: gl.constexpr
-) -> None:
-    """Start storing the first two `lent` blocks to the halves of `h`, and the third to the result."""
-    _publish()
-    if h is not None:
-        for part in gl.static_range(2):
-            store_block(h, _at(p, tile, consumer, i, part), lent[part])
-    if p.out is not None:
-        store_block(p.out, _at(p, tile, consumer, i, 0), lent[2])
-
-
-@gluon.jit
-def _publish() -> None:
-    """Make what the warpgroup wrote to shared memory visible to the copy engine."""
-    hopper.fence_async_shared()
-    barrier()
-
-
-@gluon.jit
-def _at(p: gl.tuple, tile: gl.tuple, consumer: gl.constexpr, i: gl.constexpr, part: gl.constexpr) -> gl.tuple:
-    """Where a consumer's `i`th block goes in a result: past its end, if the tile has no such block."""
-    m, n = corner(p, tile, consumer, i)
-    if not p.OVER_ROWS:
-        return rows_at(m, tile.m_end, part, n)
-    else:
-        m = gl.where(m < tile.m_end, m, p.a_width)
-        return (tile.expert, part, n, m) if p.TRANSPOSED else (tile.expert, part, m, n)
+def _slots(p: gl.tuple, tile: gl.tuple, consumer: gl.constexpr, i: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    """The slot and the weight of each row of a consumer's `i`th block."""
+    rows = corner(p, tile, consumer, i)[0] + gl.arange(0, BLOCK, gl.SliceLayout(1, LAYOUT))
+    slot = slots_of(rows, tile.m_end, p.slots, p.slot_count)
+    return slot, gl.load(p.weights + slot, slot >= 0, other=0).to(gl.float32)
 
 
 @gluon.jit

@@ -1,72 +1,63 @@
-"""The loader warpgroup: it draws tiles, and fills the ring with their operands."""
+"""The two loader warps: they fill the ring with each tile's operands, and then lend it out for the results."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from ..gather import slots_of, tokens_of
-from ..schedule import row_tile, weight_tile
 from .blocks import BLOCK, BLOCK_BYTES, load_block, rows_at
-from .dialect import async_load, barrier
-from .epilogues import lent_stages
-from .product import corner, steps, tile_width
-from .ring import A_BLOCKS, B_BLOCKS, CONSUMERS, a_block, announce, b_block, lent_blocks, wait_empty
+from .board import ask_for_tile, posted_tile
+from .dialect import async_load
+from .product import corner, has_third_row, loans, steps, tile_width
+from .ring import A_BLOCKS, B_BLOCKS, CONSUMERS, a_block, b_block, lent_blocks, wait_empty
 
-THREADS = gl.constexpr(128)
-_LANES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-_GATHER = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
+THREADS = gl.constexpr(64)
+_GATHER = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))  # 16 bytes a thread
 
 
 @gluon.jit
-def load_tiles(p: gl.tuple, ring: gl.tuple, groups: gl.tuple, tickets: gl.tensor) -> None:
-    """Each program starts on the tile of its own number. Later ones come from the counter `tickets`, or in turn."""
-    stage = 0
-    ticket = gl.program_id(0)
-    tile, cursor = _find(p, groups, ticket, (-groups.spare, gl.to_tensor(0)))
+def load_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple) -> None:
+    turn, stage = 0, 0
+    tile = posted_tile(board, turn)
     while tile.m < tile.m_end:
-        announce(ring, stage, tile)
-        stage = _load_operands(p, ring, stage, tile)
-        if tickets is not None:
-            ticket = gl.atomic_add(tickets, 1, sem="relaxed")
-        ticket += gl.num_programs(0)
-        stage = _lend(p, ring, stage, tile)
-        tile, cursor = _find(p, groups, ticket, cursor)
-    announce(ring, stage, tile)
-    _lend_blank(p, ring, stage)
+        _load_operands(p, ring, board, stage, tile)
+        stage += steps(tile)
+        for i in range(loans(p, tile)):
+            _lend(p, ring, stage, tile, i)
+            stage += 1
+        turn += 1
+        tile = posted_tile(board, turn)
 
 
 @gluon.jit
-def _find(p: gl.tuple, groups: gl.tuple, ticket: gl.tensor, cursor: gl.tuple) -> gl.tuple:
-    across = gl.cdiv(p.out_width, tile_width(p))
-    if p.OVER_ROWS:
-        return weight_tile(ticket, groups, p.a_width, across, BLOCK, A_BLOCKS), cursor
-    else:
-        return row_tile(ticket, cursor, gl.arange(0, 32, _LANES), groups, p.a_width, across, BLOCK, A_BLOCKS)
-
-
-@gluon.jit
-def _load_operands(p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple) -> gl.tensor:
+def _load_operands(p: gl.tuple, ring: gl.tuple, board: gl.tuple, first: gl.tensor, tile: gl.tuple) -> None:
     if p.x is not None:
         tokens = _tokens(p, tile, tile.k)
     for step in range(steps(tile)):
-        k = tile.k + step * BLOCK
+        stage, k = first + step, tile.k + step * BLOCK
+        if step == steps(tile) - 1:
+            ask_for_tile(board)
         full = wait_empty(ring, stage)
-        mbarrier.expect(full, BLOCK_BYTES * (B_BLOCKS + A_BLOCKS if p.x is None else B_BLOCKS))
+        if p.x is not None:
+            mbarrier.expect(full, BLOCK_BYTES * B_BLOCKS)
+        elif has_third_row(tile):
+            mbarrier.expect(full, BLOCK_BYTES * (B_BLOCKS + 3))
+        else:
+            mbarrier.expect(full, BLOCK_BYTES * (B_BLOCKS + 2))
         for j in gl.static_range(B_BLOCKS):
             load_block(p.b, _b_at(p, tile, k, j), b_block(ring, stage, j), full)
         for i in gl.static_range(A_BLOCKS):
-            row, row_end, column, column_end = _a_extent(p, tile, k, i)
-            block = a_block(ring, stage, i)
-            if p.x is None:
-                load_block(p.a, rows_at(row, gl.where(column < column_end, row_end, 0), 0, column), block, full)
-            else:
-                _gather_block(p, tokens[i], column, column_end, block)
+            if i < 2 or has_third_row(tile):
+                row, row_end, column, column_end = _a_extent(p, tile, k, i)
+                block = a_block(ring, stage, i)
+                if p.x is None:
+                    load_block(p.a, rows_at(row, gl.where(column < column_end, row_end, 0), 0, column), block, full)
+                else:
+                    _gather_block(p, tokens[i], column, column_end, block)
         if p.x is not None:
             async_copy.mbarrier_arrive(full, increment_count=False)
             if p.OVER_ROWS:
                 tokens = _tokens(p, tile, k + BLOCK)
-        stage += 1
-    return stage
 
 
 @gluon.jit
@@ -110,27 +101,15 @@ def _gather_block(p: gl.tuple, tokens: gl.tensor, column: gl.tensor, column_end:
 
 
 @gluon.jit
-def _lend(p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple) -> gl.tensor:
-    """Lend the stages that the epilogue takes. For the gate's gradient, they come filled with `h`."""
-    if p.weights is None:
-        for _ in range(lent_stages(p, tile)):
-            _lend_blank(p, ring, stage)
-            stage += 1
-    else:
-        for i in range(lent_stages(p, tile)):
-            full = wait_empty(ring, stage)
-            mbarrier.expect(full, BLOCK_BYTES * 2 * CONSUMERS)
-            for consumer in gl.static_range(CONSUMERS):
-                m, n = corner(p, tile, consumer, i)
-                for part in gl.static_range(2):
-                    load_block(p.h, rows_at(m, tile.m_end, part, n), lent_blocks(ring, stage, consumer)[part], full)
-            async_copy.mbarrier_arrive(full, increment_count=False)
-            stage += 1
-    return stage
-
-
-@gluon.jit
-def _lend_blank(p: gl.tuple, ring: gl.tuple, stage: gl.tensor) -> None:
+def _lend(p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, i: gl.tensor) -> None:
+    """Make a tile's `i`th loan. For the gate's gradient, it comes filled with `h`."""
     full = wait_empty(ring, stage)
-    barrier()  # no warp may be left a whole lap behind
-    mbarrier.arrive(full, count=1 if p.x is None else 1 + THREADS)
+    if p.weights is None:
+        mbarrier.arrive(full, count=1 if p.x is None else 1 + THREADS)
+    else:
+        mbarrier.expect(full, BLOCK_BYTES * 2 * CONSUMERS)
+        for consumer in gl.static_range(CONSUMERS):
+            m, n = corner(p, tile, consumer, i)
+            for part in gl.static_range(2):
+                load_block(p.h, rows_at(m, tile.m_end, part, n), lent_blocks(ring, stage, consumer)[part], full)
+        async_copy.mbarrier_arrive(full, increment_count=False)

@@ -1,4 +1,4 @@
-"""What one launch computes, and how its tiles are shared out, on which the loader and the consumers must agree.
+"""What one launch computes, and how its tiles are shared out, on which all roles must agree.
 
 A tile is three rows of four blocks. Each consumer takes a row and a half, and numbers its six blocks so:
 
@@ -55,6 +55,17 @@ def is_narrow(p: gl.tuple, tile: gl.tuple) -> gl.tensor:
 def steps(tile: gl.tuple) -> gl.tensor:
     """Stages of operands. An empty sum takes one, of zeros."""
     return gl.maximum(gl.cdiv(tile.k_end - tile.k, BLOCK), 1)
+
+
+@gluon.jit
+def loans(p: gl.tuple, tile: gl.tuple) -> gl.tensor:
+    """Stages lent for results."""
+    if p.weights is not None:
+        return gl.where(has_third_row(tile), 6, 4)
+    elif p.h is not None:
+        return gl.where(has_third_row(tile), 3, 2)
+    else:
+        return 1 if p.GATED else 2
 
 
 @gluon.jit
