@@ -85,4 +85,4 @@ def binaries(request, monkeypatch):
         yield made
     for binary in made:
         assert binary.metadata.shared <= ARCHITECTURES[arch][0], f"{binary.name} needs too much shared memory"
-        assert compiler.spilled_bytes(binary) == 0, f"{binary.name} spills registers"
+        assert (size := compiler.spilled_bytes(binary)) == 0, f"{binary.name} spills {size} bytes of registers"

@@ -84,18 +84,20 @@ def _check(inputs: Inputs, dy: Tensor) -> Tensor:
     out = moekit.experts(*inputs)
     dx, dgate_up, ddown, dweights = inputs.step(lambda: out, dy)
     x, weights = widen(inputs.x).requires_grad_(), widen(inputs.weights).requires_grad_()
-    want = torch.zeros_like(x)
+    want, want_dx, want_dweights = torch.zeros_like(x), torch.zeros_like(x), torch.zeros_like(weights)
     for first in range(0, len(ddown), 8):
         some = slice(first, first + 8)
         gate_up, down = widen(inputs.gate_up[some]).requires_grad_(), widen(inputs.down[some]).requires_grad_()
         part = reference.experts(x, gate_up, down, inputs.ids - first, weights.to(x.dtype))
-        part.backward(widen(dy))
+        grads = torch.autograd.grad(part, (x, gate_up, down, weights), widen(dy))
         want += part.detach()
-        check(f"the gradient of gate_up from expert {first} on", dgate_up[some], gate_up.grad)
-        check(f"the gradient of down from expert {first} on", ddown[some], down.grad)
+        want_dx += grads[0]
+        want_dweights += grads[3]
+        check(f"the gradient of gate_up from expert {first} on", dgate_up[some], grads[1])
+        check(f"the gradient of down from expert {first} on", ddown[some], grads[2])
     check("the output", out, want)
-    check("the gradient of x", dx, x.grad)
-    check("the gradient of weights", dweights, weights.grad, dx.dtype)
+    check("the gradient of x", dx, want_dx)
+    check("the gradient of weights", dweights, want_dweights, dx.dtype)
     with torch.no_grad():
         check("the output without gradients", moekit.experts(*inputs), want)
     return want

@@ -17,7 +17,17 @@ class Gather(NamedTuple):
 @triton.jit
 def slots_of(rows: tl.tensor, end: tl.tensor, slots: tl.tensor, count: tl.tensor) -> tl.tensor:
     """The slot of each row, of `count` slots. It is -1 for rows from `end` on, and for a slot that does not exist."""
-    slot = tl.load(slots + rows, rows < end, other=-1)
+    return existing(read_slots(rows, end, slots), count)
+
+
+@triton.jit
+def read_slots(rows: tl.tensor, end: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """The half of `slots_of` that a loop can start early. Without `slots`, each row is its own."""
+    return tl.where(rows < end, rows, -1) if slots is None else tl.load(slots + rows, rows < end, other=-1)
+
+
+@triton.jit
+def existing(slot: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.where(slot < count, tl.maximum(slot, -1), -1).to(tl.int32)
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ._runtime import Target, cdiv, launch
-from .gather import slots_of, tokens_of
+from .gather import existing, read_slots, slots_of, tokens_of
 from .job import Job
 from .schedule import Groups, row_tile, weight_tile
 from .tiles import choose_tiles
@@ -52,7 +52,8 @@ def _rows_kernel(
         return
     m, j, k = tile.m + tl.arange(0, M), tl.arange(0, N), tl.arange(0, DEPTH)
     n = tile.n * WIDTH + j % WIDTH
-    slot, token = _sources(m, tile.m_end, slots, slot_count, TOP_K)
+    slot = slots_of(m, tile.m_end, slots, slot_count)
+    token = tokens_of(slot, TOP_K)
     a = _pointers(x.data, token, k, x.strides)
     b = _pointers(w.data + tile.expert.to(tl.int64) * w.strides[0], k, n + j // WIDTH * width, w.strides[1:])
     total = tl.zeros([M, N], tl.float32)
@@ -63,27 +64,77 @@ def _rows_kernel(
         a += DEPTH * tl.cast(x.strides[1], tl.int64)
         b += DEPTH * tl.cast(w.strides[1], tl.int64)
 
-    n = tile.n * WIDTH + tl.arange(0, WIDTH)
-    inside = (m < tile.m_end)[:, None] & (n < width)[None, :]
-    in_h = m.to(tl.int64)[:, None] * (2 * width) + n[None, :]
-    if GATED:
-        gate, up = total.reshape(M, 2, WIDTH).permute(0, 2, 1).split()
-        if h is not None:
-            tl.store(h + in_h, gate, inside)
-            tl.store(h + in_h + width, up, inside)
-        total = GATE(gate, up, _sigmoid)[0]
-    elif weights is not None:
-        gate, up = tl.load(h + in_h, inside, other=0), tl.load(h + in_h + width, inside, other=0)
-        activation, by_gate, by_up = GATE(gate.to(tl.float32), up.to(tl.float32), _sigmoid)
+    if weights is None:
+        _finish(total, out, h, m, tile.m_end, tile.n * WIDTH, width, GATE)
+    else:
         weight = tl.load(weights + slot, slot >= 0, other=0).to(tl.float32)[:, None]
+        da = total.to(h.dtype.element_ty)
+        dweight = _gate_gradient(da, weight, out, h, dh, m, tile.m_end, tile.n * N, width, GATE)
         if dweights is not None:
-            tl.store(dweights + tile.n.to(tl.int64) * slot_count + slot, tl.sum(total * activation, 1), slot >= 0)
+            tl.store(dweights + tile.n.to(tl.int64) * slot_count + slot, dweight, slot >= 0)
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    out: tl.tuple,
+    h: tl.tensor,
+    m: tl.tensor,
+    m_end: tl.tensor,
+    first: tl.tensor,
+    width: tl.tensor,
+    GATE: tl.constexpr,
+) -> None:
+    """Store `total`, or its activation, at rows `m` and the columns from `first` on."""
+    n = first + tl.arange(0, total.shape[1] // (1 if GATE is None else 2))
+    inside = (m < m_end)[:, None] & (n < width)[None, :]
+    if GATE is not None:
+        gate, up = _halves(total)
+        if h is not None:
+            tl.store(_pointers(h, m, n, (2 * width, 1)), gate, inside)
+            tl.store(_pointers(h + width, m, n, (2 * width, 1)), up, inside)
+        total = GATE(gate, up, _sigmoid)[0]
+    tl.store(_pointers(out.data, m, n, out.strides), total, inside)
+
+
+@triton.jit
+def _gate_gradient(
+    da: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tuple,
+    h: tl.tensor,
+    dh: tl.tensor,
+    m: tl.tensor,
+    m_end: tl.tensor,
+    first: tl.tensor,
+    width: tl.tensor,
+    GATE: tl.constexpr,
+) -> tl.tensor:
+    """Store `dh` and the weighted activation, and return each row's share of its weight's gradient.
+
+    It takes 32 columns at a time, since more would not fit in registers.
+    """
+    if da.shape[1] > 32:
+        left, right = _halves(da)
+        dweight = _gate_gradient(left, weight, out, h, dh, m, m_end, first, width, GATE)
+        return dweight + _gate_gradient(right, weight, out, h, dh, m, m_end, first + left.shape[1], width, GATE)
+    else:
+        n = first + tl.arange(0, da.shape[1])
+        inside = (m < m_end)[:, None] & (n < width)[None, :]
+        in_h = m.to(tl.int64)[:, None] * (2 * width) + n[None, :]
+        gate, up = tl.load(h + in_h, inside, other=0), tl.load(h + in_h + width, inside, other=0)
+        a, by_gate, by_up = GATE(gate.to(tl.float32), up.to(tl.float32), _sigmoid)
         if dh is not None:
-            tl.store(dh + in_h, total * weight * by_gate, inside)
-            tl.store(dh + in_h + width, total * weight * by_up, inside)
-        total = activation * weight
-    if out is not None:
-        tl.store(_pointers(out.data, m, n, out.strides), total, inside)
+            tl.store(dh + in_h, da * weight * by_gate, inside)
+            tl.store(dh + in_h + width, da * weight * by_up, inside)
+        if out is not None:
+            tl.store(_pointers(out.data, m, n, out.strides), a * weight, inside)
+        return tl.sum(da * a, 1)
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit(do_not_specialize=["slot_count", "experts", "rows", "spare"])
@@ -107,27 +158,19 @@ def _weights_kernel(
 ) -> None:
     tile = weight_tile(tl.program_id(0), Groups(offsets, experts, rows, spare), height, tl.cdiv(width, N), M, 1)
     m, n, k = tile.m + tl.arange(0, M), tile.n * N + tl.arange(0, N), tl.arange(0, DEPTH)
-    _, token = _sources(tile.k + k, tile.k_end, slots, slot_count, TOP_K)
+    # Slots are read two steps ahead of their rows. Triton's pipeliner takes one of those steps back.
+    token = tokens_of(slots_of(tile.k + k, tile.k_end, slots, slot_count), TOP_K)
+    ahead = read_slots(tile.k + DEPTH + k, tile.k_end, slots)
     total = tl.zeros([M, N], tl.float32)
     for first in range(tile.k, tile.k_end, DEPTH):
         row = first + k
         left = tl.load(_pointers(x.data, token, m, x.strides), (token >= 0)[:, None] & (m < height)[None, :], other=0)
         inside = (row < tile.k_end)[:, None] & (n < width)[None, :]
         right = tl.load(_pointers(dy.data, row, n, dy.strides), inside, other=0)
-        _, token = _sources(row + DEPTH, tile.k_end, slots, slot_count, TOP_K)  # a step ahead of its use
+        token, ahead = tokens_of(existing(ahead, slot_count), TOP_K), read_slots(row + 2 * DEPTH, tile.k_end, slots)
         total = tl.dot(left.T, right, total, input_precision=PRECISION)
     place = _pointers(out.data + tile.expert.to(tl.int64) * out.strides[0], m, n, out.strides[1:])
     tl.store(place, total, (m < height)[:, None] & (n < width)[None, :])
-
-
-@triton.jit
-def _sources(rows: tl.tensor, end: tl.tensor, slots: tl.tensor, count: tl.tensor, TOP_K: tl.constexpr) -> tl.tuple:
-    """The slot of each row, and the row of x that it reads; -1 for none."""
-    if slots is None:
-        slot = tl.where(rows < end, rows, -1)
-    else:
-        slot = slots_of(rows, end, slots, count)
-    return slot, tokens_of(slot, TOP_K)
 
 
 @triton.jit

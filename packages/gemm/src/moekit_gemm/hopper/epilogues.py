@@ -71,7 +71,7 @@ def _gate_gradient(
     slot, weight = _slots(p, tile, consumer, 0, LAYOUT)
     third_slot, third_weight = _slots(p, tile, consumer, 4, LAYOUT)
     dweight = gl.zeros_like(weight)
-    da = ()
+    da: gl.tuple = ()
     for j in gl.static_range(6):
         da += (_round_now(sums[j], ring.a),)
     # Unrolled, this loop would overflow the instruction cache. Registers cannot be indexed, so the blocks move up.

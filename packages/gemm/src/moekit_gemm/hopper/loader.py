@@ -82,7 +82,7 @@ def _b_at(p: gl.tuple, tile: gl.tuple, k: gl.tensor, j: gl.constexpr) -> gl.tupl
 @gluon.jit
 def _tokens(p: gl.tuple, tile: gl.tuple, k: gl.tensor) -> gl.tuple:
     """For each block of A, the rows of x to gather."""
-    tokens = ()
+    tokens: gl.tuple = ()
     for i in gl.static_range(A_BLOCKS):
         row, row_end, _, _ = _a_extent(p, tile, k, i)
         rows = row + gl.arange(0, BLOCK, gl.SliceLayout(1, _GATHER))

@@ -1,0 +1,61 @@
+"""The storer warp: it sends results out of the ring. Stores are slow to leave, and only this warp waits for them."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from .barriers import wait_turn
+from .blocks import rows_at, store_block
+from .board import posted_tile
+from .product import corner, loans, steps
+from .ring import CONSUMERS, lent_blocks, release
+
+
+@gluon.jit
+def store_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple) -> None:
+    turn, stage, loan = 0, 0, 0
+    tile = posted_tile(board, turn)
+    while tile.m < tile.m_end:
+        stage += steps(tile)
+        for i in range(loans(p, tile)):
+            wait_turn(ring.written, loan)
+            for consumer in gl.static_range(CONSUMERS):
+                _store_share(p, tile, consumer, i, lent_blocks(ring, stage, consumer))
+            tma.store_wait(0)
+            release(ring, stage, CONSUMERS)
+            stage += 1
+            loan += 1
+        turn += 1
+        tile = posted_tile(board, turn)
+
+
+@gluon.jit
+def _store_share(p: gl.tuple, tile: gl.tuple, consumer: gl.constexpr, i: gl.tensor, lent: gl.tuple) -> None:
+    """A tile's `i`th loan holds three blocks of the result; or with `h`, one, after its gate and up halves."""
+    if p.h is None:
+        for j in gl.static_range(3):
+            _store(p, p.out, tile, consumer, 3 * i + j, 0, lent[j])
+    else:
+        for part in gl.static_range(2):
+            _store(p, p.h if p.weights is None else p.dh, tile, consumer, i, part, lent[part])
+        _store(p, p.out, tile, consumer, i, 0, lent[2])
+
+
+@gluon.jit
+def _store(
+    p: gl.tuple,
+    matrix: gl.tensor,
+    tile: gl.tuple,
+    consumer: gl.constexpr,
+    i: gl.tensor,
+    part: gl.constexpr,
+    block: gl.tensor,
+) -> None:
+    """Start storing a consumer's `i`th block, if the product has that matrix and the tile that block."""
+    if matrix is not None:
+        m, n = corner(p, tile, consumer, i)
+        if m < tile.m_end and n < p.out_width:
+            if not p.OVER_ROWS:
+                store_block(matrix, rows_at(m, tile.m_end, part, n), block)
+            else:
+                store_block(matrix, (tile.expert, part, n, m) if p.TRANSPOSED else (tile.expert, part, m, n), block)

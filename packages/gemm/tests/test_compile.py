@@ -1,0 +1,57 @@
+"""Compiles every product at a model's sizes, for the architecture that `--compile-for` names."""
+
+import re
+
+import pytest
+import torch
+
+from moekit_gemm import grouped_mm, products
+from moekit_gemm.gates import GATES
+from moekit_gemm.gather import Gather
+
+
+def all_products(T, H, I, E=8, K=2, dtype=torch.bfloat16, transposed=False):
+    def experts(rows, columns):
+        return (
+            torch.empty(E, columns, rows, dtype=dtype).mT if transposed else torch.empty(E, rows, columns, dtype=dtype)
+        )
+
+    x, gate_up, down = torch.empty(T, H, dtype=dtype), experts(2 * I, H), experts(H, I)
+    offsets, tokens = torch.empty(E + 1, dtype=torch.int32), Gather(torch.empty(T * K, dtype=torch.int32), K)
+    gate = GATES["swiglu"]
+    products.multiply_and_gate(x, gate_up.mT, offsets, tokens, gate, keep=False)
+    a, h = products.multiply_and_gate(x, gate_up.mT, offsets, tokens, gate, keep=True)
+    products.multiply(a, down.mT, offsets)
+    products.gate_gradient(x, down, offsets, tokens, gate, h, torch.empty(T * K), (True, True, True))
+    products.multiply(h, gate_up, offsets)
+    products.weight_gradient(x, a, offsets, tokens, down)
+    products.weight_gradient(x, h, offsets, tokens, gate_up.mT)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"T": 8192, "H": 2048, "I": 768},
+        {"T": 8192, "H": 2880, "I": 2880, "dtype": torch.float16, "transposed": True},
+        {"T": 16, "H": 2048, "I": 768},
+    ],
+    ids=["usual", "fp16 transposed", "few rows"],
+)
+def test_products_use_the_tensor_cores(binaries, options):
+    all_products(**options)
+    assert binaries
+    for binary in binaries:
+        assert re.search(r"mma\.sync|wgmma\.mma|tcgen05\.mma|v_mfma", binary.asm.get("ptx") or binary.asm["amdgcn"])
+
+
+@pytest.mark.parametrize("options", [{"H": 2048, "dtype": torch.float32}, {"H": 2051}], ids=["fp32", "unaligned"])
+def test_other_inputs_take_the_portable_kernels(binaries, options):
+    all_products(T=8192, I=768, **options)
+    assert {binary.name for binary in binaries} == {"_rows_kernel", "_weights_kernel"}
+
+
+def test_a_new_batch_size_compiles_nothing(binaries):
+    w, offsets = torch.empty(8, 512, 512, dtype=torch.bfloat16), torch.empty(9, dtype=torch.int32)
+    for rows in 1024, 1025, 5001:
+        grouped_mm(torch.empty(rows, 512, dtype=torch.bfloat16), w, offsets)
+    assert len(binaries) == 1
