@@ -35,17 +35,16 @@ class Tile(NamedTuple):
 
 
 @functools.cache
-def sum_tile(H: int, itemsize: int, K: int) -> Tile:
-    """A thread takes 16 columns, so that memory is busy even if one slot is filled, and has 128 bytes in flight."""
-    columns = min(max(next_power_of_2(H), 512), 1024)
-    return Tile(columns, depth=4 if K > 2 and itemsize == 2 else 2, warps=columns // 512)
+def sum_tile(H: int, itemsize: int) -> Tile:
+    """One warp, whose threads take 64 bytes of two rows each, so that memory is busy even if one slot is filled."""
+    return Tile(min(max(next_power_of_2(H * itemsize), 512), 2048) // itemsize, depth=2, warps=1)
 
 
 @functools.cache
 def copy_tile(H: int, itemsize: int, dot: bool) -> Tile:
-    """A thread takes 32 bytes. Nothing waits for a store, so only the dot products, which load rows, need depth."""
-    size = min(max(next_power_of_2(H * itemsize), 1024), 4096 if dot else 8192)
-    return Tile(size // itemsize, depth=2 if dot else 1, warps=size // 1024)
+    """Dot products load rows, as a sum does. Nothing waits for a store, so a plain copy is wide and not deep."""
+    size = min(max(next_power_of_2(H * itemsize), 2048), 8192)
+    return sum_tile(H, itemsize) if dot else Tile(size // itemsize, depth=1, warps=size // 2048)
 
 
 def strided(matrix: Tensor | None) -> tuple[Any, ...] | None:
@@ -330,7 +329,7 @@ def sum_rows(
     family, arch, _, _ = target(device)
     if family == "reference":
         return sum_rows_reference(y, row_of_slot, weights, out, row_scales, scale, round_products)
-    tile = sum_tile(H, y.itemsize, K)
+    tile = sum_tile(H, y.itemsize)
     destination = as_bytes(out) if out.itemsize == 1 and not _casts_to_e4m3(arch) else out
     matrices = strided(y), strided(row_of_slot), strided(weights), strided(destination)
     arguments = *matrices, row_scales, scale, T, K, L, H

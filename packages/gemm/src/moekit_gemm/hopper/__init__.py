@@ -1,7 +1,7 @@
 """The grouped GEMM for Hopper, in Gluon: one persistent kernel, whose warps each keep to one role.
 
 A tile is 192 x 256, which fills both the register file and shared memory. Read `blocks`, `product` and `ring` first,
-then the roles in the order in which a tile meets them: `board`, `loader`, `consumer` with `epilogues`, and `storer`.
+then the roles in the order in which a tile meets them: `loader`, `gatherer`, `consumer` with `epilogues`, and `storer`.
 """
 
 import torch
@@ -13,9 +13,10 @@ from .._runtime import Target, cdiv, launch
 from ..job import Job
 from ..schedule import Groups
 from .blocks import addressable, describe_experts, describe_rows
-from .board import allocate_board, schedule_tiles
+from .board import allocate_board
 from .consumer import consume_tiles
-from .loader import THREADS, load_tiles
+from .gatherer import THREADS, gather_tiles
+from .loader import load_tiles
 from .product import Product
 from .ring import allocate_ring
 from .storer import store_tiles
@@ -66,9 +67,9 @@ def _take_roles(p: gl.tuple, groups: gl.tuple, tickets: gl.tensor) -> None:
         [
             (consume_tiles, (p, ring, board, gl.constexpr(0))),
             (consume_tiles, (p, ring, board, gl.constexpr(1))),
-            (load_tiles, (p, ring, board)),
+            (gather_tiles, (p, ring, board)),
+            (load_tiles, (p, ring, board, groups, tickets)),
             (store_tiles, (p, ring, board)),
-            (schedule_tiles, (p, board, groups, tickets)),
         ],
         worker_num_warps=[4, 2, 1, 1],
         worker_num_regs=[224, 56, 56, 56],
@@ -81,7 +82,7 @@ def takes(job: Job) -> bool:
     return (
         job.x.itemsize == 2
         and min(job.rows, job.x.numel(), job.experts.numel()) > 0
-        and job.x.shape[0] * job.x.stride(0) < 2**35
+        and job.x.shape[0] * job.x.stride(0) < 2**34
         and job.x.shape[1] % 8 == job.width % 8 == 0
         and (addressable(job.experts) or addressable(job.experts.mT))
         and all(matrix is None or addressable(matrix) for matrix in rows)

@@ -8,59 +8,49 @@ from .blocks import BLOCK, SWIZZLED
 from .board import posted_tile
 from .dialect import reinterpret
 from .epilogues import finish
-from .product import has_third_row, is_narrow, loans, steps
+from .product import has_third_row, is_narrow, steps
 from .ring import B_BLOCKS, STAGES, a_block, place_of, release, wait_full
 
 
 @gluon.jit
 def consume_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple, consumer: gl.constexpr) -> None:
-    turn, stage, loan = 0, 0, 0
-    tile = posted_tile(board, turn)
+    turn = 0
+    tile, stages = posted_tile(board, turn)
     while tile.m < tile.m_end:
         count = steps(tile)
         if p.NARROW and is_narrow(p, tile):
             if has_third_row(tile) and consumer == 0:
-                blocks = _multiply(p, ring, stage, count, consumer, 2 * BLOCK, True)
+                blocks = _multiply(p, ring, stages, count, consumer, 2 * BLOCK, True)
             else:
-                blocks = _multiply(p, ring, stage, count, consumer, 2 * BLOCK, False)
+                blocks = _multiply(p, ring, stages, count, consumer, 2 * BLOCK, False)
         elif has_third_row(tile):
-            blocks = _multiply(p, ring, stage, count, consumer, 4 * BLOCK, True)
+            blocks = _multiply(p, ring, stages, count, consumer, 4 * BLOCK, True)
         else:
-            blocks = _multiply(p, ring, stage, count, consumer, 4 * BLOCK, False)
-        finish(p, ring, stage + count, loan, tile, blocks, consumer)
-        stage += count + loans(p, tile)
-        loan += loans(p, tile)
+            blocks = _multiply(p, ring, stages, count, consumer, 4 * BLOCK, False)
+        finish(p, ring, stages.lent, stages.loan, tile, blocks, consumer)
         turn += 1
-        tile = posted_tile(board, turn)
+        tile, stages = posted_tile(board, turn)
 
 
 @gluon.jit
 def _multiply(
     p: gl.tuple,
     ring: gl.tuple,
-    stage: gl.tensor,
+    stages: gl.tuple,
     count: gl.tensor,
     consumer: gl.constexpr,
     WIDTH: gl.constexpr,
     THIRD_ROW: gl.constexpr,
 ) -> gl.tuple:
     """The consumer's six blocks, summed over `count` stages. Those skipped are zeros."""
-    sums = _issue(p, ring, stage, (_zeros(WIDTH), _zeros(2 * BLOCK)), consumer, WIDTH, THIRD_ROW, False)
-    for _ in range(1, count):
-        stage += 1
-        sums = _issue(p, ring, stage, sums, consumer, WIDTH, THIRD_ROW, True)
-        hopper.warpgroup_mma_wait(2 if THIRD_ROW else 1, deps=sums if THIRD_ROW else sums[:1])  # the stage before
-        release(ring, stage - 1)
-    if THIRD_ROW:
-        own, third = hopper.warpgroup_mma_wait(0, deps=sums)
-    else:
-        own, third = hopper.warpgroup_mma_wait(0, deps=sums[:1]), sums[1]
-    release(ring, stage)
-    return _blocks(own) + (_blocks(_zeros(WIDTH)) if WIDTH == 2 * BLOCK else ()) + _blocks(third)
+    sums = _step(p, ring, stages.first, (_zeros(WIDTH), _zeros(2 * BLOCK)), consumer, WIDTH, THIRD_ROW, False)
+    for stage in range(stages.second, stages.second + count - 1):
+        sums = _step(p, ring, stage, sums, consumer, WIDTH, THIRD_ROW, True)
+    return _blocks(sums[0]) + (_blocks(_zeros(WIDTH)) if WIDTH == 2 * BLOCK else ()) + _blocks(sums[1])
 
 
 @gluon.jit
-def _issue(
+def _step(
     p: gl.tuple,
     ring: gl.tuple,
     stage: gl.tensor,
@@ -70,14 +60,18 @@ def _issue(
     THIRD_ROW: gl.constexpr,
     ADD: gl.constexpr,
 ) -> gl.tuple:
-    """Start one stage's products, without waiting for them."""
-    wait_full(ring, stage)
+    """One stage's products. While a consumer is between steps, the other one keeps the tensor cores busy."""
     own, third = sums
+    wait_full(ring, stage)
     a, b = _operands(p, ring, stage, consumer, 0, WIDTH)
     own = hopper.warpgroup_mma(a, b, own, use_acc=ADD, is_async=True)
     if THIRD_ROW:
         a, half = _operands(p, ring, stage, 2, consumer, 2 * BLOCK)
         third = hopper.warpgroup_mma(a, half, third, use_acc=ADD, is_async=True)
+        own, third = hopper.warpgroup_mma_wait(0, deps=(own, third))
+    else:
+        own = hopper.warpgroup_mma_wait(0, deps=(own,))
+    release(ring, stage)
     return own, third
 
 

@@ -1,70 +1,84 @@
-"""The two loader warps: they fill the ring with each tile's operands, and then lend it out for the results."""
+"""The loader warp: it draws tiles, fills the ring with their operands, and lends it out for their results."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..gather import slots_of, tokens_of
+from ..schedule import row_tile, weight_tile
 from .blocks import BLOCK, BLOCK_BYTES, load_block, rows_at
-from .board import ask_for_tile, posted_tile
-from .dialect import async_load
+from .board import post_tile
+from .gatherer import THREADS
 from .product import corner, has_third_row, loans, steps, tile_width
-from .ring import A_BLOCKS, B_BLOCKS, CONSUMERS, a_block, b_block, lent_blocks, wait_empty
-
-THREADS = gl.constexpr(64)
-_GATHER = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))  # 16 bytes a thread
+from .ring import A_BLOCKS, B_BLOCKS, CONSUMERS, Stages, a_block, b_block, lent_blocks, wait_empty
 
 
 @gluon.jit
-def load_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple) -> None:
-    turn, stage = 0, 0
-    tile = posted_tile(board, turn)
-    while tile.m < tile.m_end:
-        _load_operands(p, ring, board, stage, tile)
-        stage += steps(tile)
-        for i in range(loans(p, tile)):
-            _lend(p, ring, stage, tile, i)
-            stage += 1
-        turn += 1
-        tile = posted_tile(board, turn)
+def load_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple, groups: gl.tuple, tickets: gl.tensor) -> None:
+    """Each program starts on the tile of its own number. Later ones come from the counter `tickets`, or in turn.
+
+    A ticket is drawn no sooner than it is needed. Tiles that share operands are numbered together, so they then start
+    together, and all but one of them read those operands from L2.
+    """
+    ticket, cursor = gl.program_id(0), (-groups.spare, gl.to_tensor(0))
+    turn, stage, loan, owed = 0, 0, 0, 0  # `owed` counts the blank loans that the tile before still waits for
+    more = True
+    while more:
+        tile, cursor = _find(p, groups, ticket, cursor)
+        more = tile.m < tile.m_end
+        second = stage + owed + 1
+        end = second + steps(tile) - 1
+        post_tile(board, turn, tile, Stages(stage, second, end + 1 if p.weights is None else end, loan))
+        if more:
+            _load_stage(p, ring, stage, tile, tile.k)
+        for blank in range(stage + 1, second):
+            mbarrier.arrive(wait_empty(ring, blank), count=1 if p.x is None else 1 + THREADS)
+        if more:
+            for step in range(1, steps(tile)):
+                _load_stage(p, ring, second + step - 1, tile, tile.k + step * BLOCK)
+            if p.weights is None:
+                stage, owed = end, loans(p, tile)
+            else:
+                stage = _lend_with_h(p, ring, end, tile)
+            if tickets is not None:
+                ticket = gl.atomic_add(tickets, 1, sem="relaxed")
+        turn, loan, ticket = turn + 1, loan + loans(p, tile), ticket + gl.num_programs(0)
 
 
 @gluon.jit
-def _load_operands(p: gl.tuple, ring: gl.tuple, board: gl.tuple, first: gl.tensor, tile: gl.tuple) -> None:
+def _find(p: gl.tuple, groups: gl.tuple, ticket: gl.tensor, cursor: gl.tuple) -> gl.tuple:
+    across = gl.cdiv(p.out_width, tile_width(p))
+    if p.OVER_ROWS:
+        return weight_tile(ticket, groups, p.a_width, across, BLOCK, A_BLOCKS), cursor
+    else:
+        lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+        return row_tile(ticket, cursor, lanes, groups, p.a_width, across, BLOCK, A_BLOCKS)
+
+
+@gluon.jit
+def _load_stage(p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, k: gl.tensor) -> None:
+    full = wait_empty(ring, stage)
     if p.x is not None:
-        tokens = _tokens(p, tile, tile.k)
-    for step in range(steps(tile)):
-        stage, k = first + step, tile.k + step * BLOCK
-        if step == steps(tile) - 1:
-            ask_for_tile(board)
-        full = wait_empty(ring, stage)
-        if p.x is not None:
-            mbarrier.expect(full, BLOCK_BYTES * B_BLOCKS)
-        elif has_third_row(tile):
-            mbarrier.expect(full, BLOCK_BYTES * (B_BLOCKS + 3))
-        else:
-            mbarrier.expect(full, BLOCK_BYTES * (B_BLOCKS + 2))
-        for j in gl.static_range(B_BLOCKS):
-            load_block(p.b, _b_at(p, tile, k, j), b_block(ring, stage, j), full)
-        for i in gl.static_range(A_BLOCKS):
-            if i < 2 or has_third_row(tile):
-                row, row_end, column, column_end = _a_extent(p, tile, k, i)
-                block = a_block(ring, stage, i)
-                if p.x is None:
-                    load_block(p.a, rows_at(row, gl.where(column < column_end, row_end, 0), 0, column), block, full)
-                else:
-                    _gather_block(p, tokens[i], column, column_end, block)
-        if p.x is not None:
-            async_copy.mbarrier_arrive(full, increment_count=False)
-            if p.OVER_ROWS:
-                tokens = _tokens(p, tile, k + BLOCK)
+        mbarrier.expect(full, BLOCK_BYTES * B_BLOCKS)
+    elif has_third_row(tile):
+        _load_a(p, ring, stage, tile, k, full, 3)
+    else:
+        _load_a(p, ring, stage, tile, k, full, 2)
+    for j in gl.static_range(B_BLOCKS):
+        load_block(p.b, _b_at(p, tile, k, j), b_block(ring, stage, j), full)
 
 
 @gluon.jit
-def _a_extent(p: gl.tuple, tile: gl.tuple, k: gl.tensor, i: gl.constexpr) -> gl.tuple:
-    """Where the `i`th block starts in the rows of A and where the tile ends; then the same for the columns."""
-    m = tile.m + i * BLOCK
-    return (k, tile.k_end, m, tile.m_end) if p.OVER_ROWS else (m, tile.m_end, k, tile.k_end)
+def _load_a(
+    p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, k: gl.tensor, full: gl.tensor, COUNT: gl.constexpr
+) -> None:
+    mbarrier.expect(full, BLOCK_BYTES * (COUNT + B_BLOCKS))
+    for i in gl.static_range(COUNT):
+        m = tile.m + i * BLOCK
+        if p.OVER_ROWS:
+            at = rows_at(k, tile.k_end, 0, m)
+        else:
+            at = rows_at(m, gl.where(k < tile.k_end, tile.m_end, 0), 0, k)
+        load_block(p.a, at, a_block(ring, stage, i), full)
 
 
 @gluon.jit
@@ -80,36 +94,15 @@ def _b_at(p: gl.tuple, tile: gl.tuple, k: gl.tensor, j: gl.constexpr) -> gl.tupl
 
 
 @gluon.jit
-def _tokens(p: gl.tuple, tile: gl.tuple, k: gl.tensor) -> gl.tuple:
-    """For each block of A, the rows of x to gather."""
-    tokens: gl.tuple = ()
-    for i in gl.static_range(A_BLOCKS):
-        row, row_end, _, _ = _a_extent(p, tile, k, i)
-        rows = row + gl.arange(0, BLOCK, gl.SliceLayout(1, _GATHER))
-        tokens += (tokens_of(slots_of(rows, row_end, p.slots, p.slot_count), p.TOP_K),)
-    return tokens
-
-
-@gluon.jit
-def _gather_block(p: gl.tuple, tokens: gl.tensor, column: gl.tensor, column_end: gl.tensor, block: gl.tensor) -> None:
-    """Hopper's copy engine cannot gather, so each thread copies its share."""
-    lanes = gl.arange(0, BLOCK, gl.SliceLayout(0, _GATHER))[None, :]
-    chunks = (column >> 3) + lanes // 8
-    # Counting 16-byte chunks keeps offsets to 32 bits. Twelve 64-bit pointers would not fit in the loader's registers.
-    offsets = (tokens[:, None] * (p.x_stride >> 3) + chunks).to(gl.uint32).to(gl.int64) * 8 + lanes % 8
-    async_load(block, p.x + offsets, (tokens[:, None] >= 0) & (chunks < column_end >> 3), cache_modifier=".cg")
-
-
-@gluon.jit
-def _lend(p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, i: gl.tensor) -> None:
-    """Make a tile's `i`th loan. For the gate's gradient, it comes filled with `h`."""
-    full = wait_empty(ring, stage)
-    if p.weights is None:
-        mbarrier.arrive(full, count=1 if p.x is None else 1 + THREADS)
-    else:
+def _lend_with_h(p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple) -> gl.tensor:
+    """Make the loans of the gate's gradient, and return the stage after them."""
+    for i in range(loans(p, tile)):
+        full = wait_empty(ring, stage)
         mbarrier.expect(full, BLOCK_BYTES * 2 * CONSUMERS)
         for consumer in gl.static_range(CONSUMERS):
             m, n = corner(p, tile, consumer, i)
             for part in gl.static_range(2):
                 load_block(p.h, rows_at(m, tile.m_end, part, n), lent_blocks(ring, stage, consumer)[part], full)
-        async_copy.mbarrier_arrive(full, increment_count=False)
+        mbarrier.arrive(full, count=THREADS)
+        stage += 1
+    return stage

@@ -3,8 +3,11 @@
 A stage holds three blocks of A and four of B. Stages are numbered from 0 up, in the order of use; the loader fills one
 once it is `empty`, and the consumers use it once it is `full`.
 
-The ring takes all of shared memory. So after a tile's operands the loader lends out stages for its results, in each of
-which each consumer has three blocks to itself. Once such a loan is `written`, the storer empties it.
+The ring takes all of shared memory. So the loader also lends out stages for results, in each of which each consumer has
+three blocks to itself. Once such a loan is `written`, the storer empties it.
+
+Results are slow to leave, so their loans come after the next tile's first stage, which puts off the need for their
+places by a step. The gate's gradient takes more loans than there are places, so they cannot wait for another tile.
 """
 
 from typing import NamedTuple
@@ -28,6 +31,15 @@ class Ring(NamedTuple):
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
     written: gl.shared_memory_descriptor  # numbered by loan, not by stage
+
+
+class Stages(NamedTuple):
+    """A tile's operands take stage `first`, and those from `second` on. Its loans take those from `lent` on."""
+
+    first: gl.tensor
+    second: gl.tensor
+    lent: gl.tensor
+    loan: gl.tensor  # the number of its first loan
 
 
 @gluon.jit

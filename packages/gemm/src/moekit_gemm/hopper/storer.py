@@ -7,26 +7,23 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from .barriers import wait_turn
 from .blocks import rows_at, store_block
 from .board import posted_tile
-from .product import corner, loans, steps
+from .product import corner, loans
 from .ring import CONSUMERS, lent_blocks, release
 
 
 @gluon.jit
 def store_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple) -> None:
-    turn, stage, loan = 0, 0, 0
-    tile = posted_tile(board, turn)
+    turn = 0
+    tile, stages = posted_tile(board, turn)
     while tile.m < tile.m_end:
-        stage += steps(tile)
         for i in range(loans(p, tile)):
-            wait_turn(ring.written, loan)
+            wait_turn(ring.written, stages.loan + i)
             for consumer in gl.static_range(CONSUMERS):
-                _store_share(p, tile, consumer, i, lent_blocks(ring, stage, consumer))
+                _store_share(p, tile, consumer, i, lent_blocks(ring, stages.lent + i, consumer))
             tma.store_wait(0)
-            release(ring, stage, CONSUMERS)
-            stage += 1
-            loan += 1
+            release(ring, stages.lent + i, CONSUMERS)
         turn += 1
-        tile = posted_tile(board, turn)
+        tile, stages = posted_tile(board, turn)
 
 
 @gluon.jit
