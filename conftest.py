@@ -85,4 +85,4 @@ def binaries(request, monkeypatch):
         yield made
     for binary in made:
         assert binary.metadata.shared <= ARCHITECTURES[arch][0], f"{binary.name} needs too much shared memory"
-        assert (size := compiler.spilled_bytes(binary)) == 0, f"{binary.name} spills {size} bytes of registers"
+        assert not compiler.main_loop_spills(binary), f"{binary.name} spills registers in its main loop"

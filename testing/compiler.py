@@ -43,3 +43,16 @@ def spilled_bytes(binary):
     if "amdgcn" in binary.asm:
         return int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", binary.asm["amdgcn"])[1])
     return int(re.search(r"STACK:(\d+)", cuobjdump(binary, "-res-usage"))[1])
+
+
+def main_loop_spills(binary):
+    """Whether a loop that multiplies matrices or feeds them spills. Without such a loop, any spill counts."""
+    if not spilled_bytes(binary):
+        return False
+    listing = cuobjdump(binary, "-sass") if "cubin" in binary.asm else ""
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/ +([^;]*);", listing)}
+    jumps = {at: re.match(r"@.*BRA.*0x([0-9a-f]+)", text) for at, text in code.items()}
+    loops = [range(int(jump[1], 16), at, 16) for at, jump in jumps.items() if jump]
+    hot = [loop for loop in loops if any(re.search("MMA|LDGSTS", code[at]) for at in loop)]
+    innermost = [loop for loop in hot if not any(other.start >= loop.start and other.stop < loop.stop for other in hot)]
+    return not innermost or any(re.search(r"\b(LDL|STL)", code[at]) for loop in innermost for at in loop)

@@ -268,7 +268,9 @@ def _sum_rows_kernel(
             row, values, weight, row_scale = loaded[i]
             if row >= 0:
                 factor = weight.to(total.dtype) * row_scale
-                if ROUND_PRODUCTS:  # as an FMA with zero, because a plain product could be fused into the sum
+                if ROUND_PRODUCTS and weight.dtype == dtype and dtype.primitive_bitwidth == 16:
+                    total += values * weight  # no cast, which is slow enough to hold memory up
+                elif ROUND_PRODUCTS:  # as an FMA with zero, because a plain product could be fused into the sum
                     total += tl.fma(_widen(values), factor, tl.zeros_like(total)).to(dtype)
                 else:
                     total = tl.fma(_widen(values), factor, total)
