@@ -59,6 +59,7 @@ def test_options_reach_the_layer(bench, monkeypatch):
 @pytest.mark.parametrize(
     ("suite", "baseline", "op"),
     [
+        ("decode", "floor", "T=8"),
         ("routing", "torch", "top_k backward"),
         ("permute", "floor", "padded_scatter backward"),
         ("gemm", "torch", "weight gradient"),
@@ -136,7 +137,7 @@ def test_chart_shows_each_ratio(bench, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("gem", "must be one of layer, routing"),
+        ("gem", "must be one of layer, decode"),
         ("--shape qwen", "qwen3-30b"),
         ("--shape 8,8,8,8", "must be T,H,I,E,K"),
         ("--shape 8,8,x,8,2", "positive integers, got 'x'"),

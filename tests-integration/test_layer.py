@@ -43,10 +43,11 @@ def compare(inputs, trained=LEAVES, oracle=dense):
     dy = torch.randn_like(inputs["x"])
     got = step(moekit.experts, inputs, dy, trained)
     exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
-    for mine, want in zip(got, step(oracle, exact, dy.double(), trained), strict=True):
+    wanted = step(oracle, exact, dy.double(), trained)
+    for mine, want in zip(got, wanted, strict=True):
         assert_close(mine.to(dy.dtype), want, roundings=8)
     assert [t.dtype for t in got[1:]] == [inputs[name].dtype for name in trained]
-    assert torch.equal(moekit.experts(**inputs), got[0])
+    assert_close(moekit.experts(**inputs), wanted[0], roundings=8)
     return got
 
 
@@ -73,6 +74,26 @@ def test_unusual_sizes(shape, device, family):
 def test_any_routing(T, I, E, K, device, family):
     inputs = draw(T, 64, I, E, K, device)
     compare(inputs | {"ids": torch.randint(-1, E + 1, (T, K), device=device)})
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "transposed"),
+    [
+        ((1, 272, 48, 8, 4), torch.bfloat16, False),
+        ((16, 80, 40, 2, 3), torch.float16, True),  # one expert has more rows than a tile
+        ((5, 33, 7, 3, 2), torch.float32, False),
+    ],
+    ids=str,
+)
+def test_a_few_tokens_need_no_plan(shape, dtype, transposed, device, monkeypatch):
+    monkeypatch.setattr(moekit.layer, "plan", None)
+    inputs = draw(*shape, device, dtype)
+    inputs["ids"][0, 1], inputs["weights"][0, 1] = -1, torch.nan
+    inputs["ids"][-1, 0] = 2**32
+    if transposed:
+        inputs |= {name: inputs[name].mT.contiguous().mT for name in ("gate_up", "down")}
+    want = dense(**{name: t.double() if t.is_floating_point() else t for name, t in inputs.items()})
+    assert_close(moekit.experts(**inputs), want, roundings=6)
 
 
 @pytest.mark.gpu

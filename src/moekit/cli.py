@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", type=_suite, default=["layer"], metavar="SUITE", help=f"{_SUITES} (default: layer)")
-    add("--dtype", choices=DTYPES, default="bf16", help="for layer, permute and gemm (default: bf16)")
+    add("--dtype", choices=DTYPES, default="bf16", help="for layer, decode, permute and gemm (default: bf16)")
     add("--routing", choices=["uniform", "skewed"], default="uniform", help="how evenly tokens choose experts")
     add("--transposed", action="store_true", help="store weights as [E, in, out], not [E, out, in]")
     add("--kernels", choices=["best", "portable"], default="best", help="the family of kernels (default: best)")

@@ -57,6 +57,9 @@ def _check_agreement(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weig
 
 
 def _experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: Gate) -> Tensor:
+    if products.decodes(ids) and not needs_grad(x, gate_up, down, weights):
+        y, row_of_slot = products.decode(x, gate_up.mT, down.mT, ids, gate)
+        return reduce_fused(y, weights, row_of_slot)
     rows = plan(ids, down.shape[0])
     if needs_grad(x, gate_up, weights):
         a, h = _Up.apply(x, gate_up, rows, gate)

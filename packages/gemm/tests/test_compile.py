@@ -47,7 +47,16 @@ def test_products_use_the_tensor_cores(binaries, options):
 @pytest.mark.parametrize("options", [{"H": 2048, "dtype": torch.float32}, {"H": 2051}], ids=["fp32", "unaligned"])
 def test_other_inputs_take_the_portable_kernels(binaries, options):
     all_products(T=8192, I=768, **options)
-    assert {binary.name for binary in binaries} == {"_rows_kernel", "_weights_kernel"}
+    assert {binary.name for binary in binaries} == {"rows_kernel", "weights_kernel"}
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_decode_compiles_once_for_each_product(binaries, transposed):
+    w = torch.empty(8, 2048, 2048, dtype=torch.bfloat16)
+    w = w.mT if transposed else w
+    for T in 1, 2, 16:
+        products.decode(w[0, :T].contiguous(), w, w[:, :1024], torch.empty(T, 8, dtype=torch.int64), GATES["swiglu"])
+    assert len(binaries) == 2
 
 
 def test_a_new_batch_size_compiles_nothing(binaries):

@@ -55,16 +55,21 @@ def graph_us(bind: Callable[..., Call], inputs: Sequence[Tensor]) -> float:
     """
     device = inputs[0].device
     copies = min(32, 2 + 4 * torch.cuda.get_device_properties(device).L2_cache_size // sum(t.nbytes for t in inputs))
+    return replay_us(lambda: [bind(*(t.clone() for t in inputs)) for _ in range(copies)])
+
+
+def replay_us(prepare: Callable[[], Sequence[Call]]) -> float:
+    """Mean device time of the calls that `prepare` returns, from a CUDA graph of them all."""
     graph, stream, reads = torch.cuda.CUDAGraph(), torch.cuda.Stream(), _RememberedReads()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):  # a backward runs on its forward's stream, so that must be the one captured
-        calls = [bind(*(t.clone() for t in inputs)) for _ in range(copies)]
+        calls = prepare()
         with reads:
             for call in calls:
                 call()
         with torch.cuda.graph(graph, stream=stream), reads:
             _outputs = [call() for call in calls]
-    return eager_us(graph.replay, device) / copies
+    return eager_us(graph.replay, stream.device) / len(calls)
 
 
 class _RememberedReads(TorchDispatchMode):

@@ -65,6 +65,16 @@ def weight_gradient(x: Tensor, dy: Tensor, offsets: Tensor, gather: Gather | Non
     return out
 
 
+def decodes(ids: Tensor) -> bool:
+    """Whether `decode` suits these ids [T, K]: no expert has more rows than a tile, unless a token names it twice."""
+    return ids.shape[0] <= 16 and ids.numel() <= portable.decode.MAX_SLOTS.value
+
+
+def decode(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+    """`gate(x[token] @ gate_up[e]) @ down[e]` for each slot of a few tokens, and the row that each slot has, or -1."""
+    return portable.decode.run(x, gate_up, down, ids.contiguous(), gate, target(x.device))
+
+
 def _run(job: Job) -> Tensor | None:
     card = target(job.x.device)
     family = hopper if card.family == "hopper" and hopper.takes(job) else portable

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
-from ._runtime import Target
-from .job import Job
+from torch import Tensor
+
+from .._runtime import Target
+from ..job import Job
 
 
 class Tiles(NamedTuple):
@@ -23,8 +25,16 @@ def choose_tiles(job: Job, card: Target) -> Tiles:
     if not job.over_rows and job.rows < 64 * job.b.shape[0]:
         return Tiles(64, 64 if job.weights is not None else 128, 64, 4, stages)
     if card.arch == "sm_90":  # wgmma reads its operands from shared memory, which leaves registers for a larger tile
-        return Tiles(128, 128 if job.weights is not None else 256, 64, 8, 4)
+        return Tiles(128, 256, 64, 8, 4)
     return Tiles(128, 64 if job.weights is not None else 128, 64, 8, stages)
+
+
+def decode_tiles(w: Tensor, card: Target) -> Tiles:
+    """Narrow, so that one token's few experts still occupy every multiprocessor."""
+    stages = 2 if card.arch.startswith("gfx") else 4
+    if w.stride(1) == 1:
+        return Tiles(16, 32, 256 // w.itemsize, 2, stages)
+    return Tiles(16, 64, 128 // w.itemsize, 2, stages)
 
 
 def _has_wide_loads(job: Job) -> bool:

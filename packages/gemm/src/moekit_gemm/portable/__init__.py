@@ -1,0 +1,38 @@
+"""The grouped GEMM in plain Triton, for any GPU, dtype, width and strides."""
+
+from torch import Tensor
+
+from .._runtime import Target, cdiv, launch
+from ..job import Job
+from . import decode as decode
+from .kernels import rows_kernel, weights_kernel
+from .mainloop import matrix, precision
+from .tiles import choose_tiles
+
+# A program takes a few tiles, so that one's stores leave while the next one's loads arrive.
+_TILES_EACH = 4
+
+
+def run(job: Job, card: Target) -> Tensor | None:
+    x, gather = job.x, job.gather
+    tiles = choose_tiles(job, card)
+    across = cdiv(job.width, tiles.N // 2 if job.gated else tiles.N)
+    count = job.tiles_down(tiles.M) * across
+    programs = min(count, card.multiprocessors * max(cdiv(count, card.multiprocessors * _TILES_EACH), 8))
+    args = (
+        *map(matrix, (x, job.b, job.out)),
+        gather and gather.slots,
+        job.slot_count,
+        x.shape[1],
+        job.width,
+        *job.groups,
+    )
+    constants = {"TOP_K": gather.top_k if gather else 1, "PRECISION": precision(x), **tiles._asdict()}
+    if job.over_rows:
+        launch(weights_kernel, programs, x.device, *args, **constants)
+        return None
+    dweights = job.new_dweights(across)
+    lanes = 128 if job.offsets.shape[0] < 512 else 512
+    args += (job.h, job.dh, job.weights, dweights)
+    launch(rows_kernel, programs, x.device, *args, GATE=job.gate and job.gate.kernel, LANES=lanes, **constants)
+    return dweights
