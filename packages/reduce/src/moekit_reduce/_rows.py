@@ -37,7 +37,8 @@ class Tile(NamedTuple):
 @functools.cache
 def sum_tile(H: int, itemsize: int) -> Tile:
     """One warp, whose threads take 64 bytes of two rows each, so that memory is busy even if one slot is filled."""
-    return Tile(min(max(next_power_of_2(H * itemsize), 512), 2048) // itemsize, depth=2, warps=1)
+    most = 1024 if H % 16 else 2048  # at other widths each element is loaded alone, into a register of its own
+    return Tile(min(max(next_power_of_2(H * itemsize), 512), most) // itemsize, depth=2, warps=1)
 
 
 @functools.cache
