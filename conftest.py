@@ -85,4 +85,6 @@ def binaries(request, monkeypatch):
         yield made
     for binary in made:
         assert binary.metadata.shared <= ARCHITECTURES[arch][0], f"{binary.name} needs too much shared memory"
+        if arch in ("sm_90", "sm_100", "sm_120"):
+            assert "griddepcontrol.wait" in binary.asm["ptx"], f"{binary.name} does not wait for its inputs"
         assert not compiler.main_loop_spills(binary), f"{binary.name} spills registers in its main loop"

@@ -9,9 +9,12 @@ from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from triton._C.libtriton import native_specialize_impl
 from triton.compiler import make_backend
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -111,6 +114,19 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+@triton.jit
+def wait_for_inputs() -> None:
+    """Every kernel calls this before it touches memory. From Hopper on, `launch` starts it while the last one runs."""
+    if launches_overlap():
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.constexpr_function
+def launches_overlap() -> bool:
+    return tl.target_info.cuda_capability_geq(9)
+
+
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
@@ -140,6 +156,7 @@ def launch(
         )
         binary = _compiled.get(key)
         if binary is None:
+            constants |= {"launch_pdl": True} if launches_overlap() else {}
             _compiled[key] = kernel[(programs,)](*descriptors, *args, **constants, enable_fp_fusion=True)
             return
         stream = torch._C._cuda_getCurrentRawStream(index)

@@ -17,7 +17,7 @@ from ._rows import (
     strided,
     zero_rows,
 )
-from ._runtime import INDICES, cdiv, check, launch, target
+from ._runtime import INDICES, cdiv, check, launch, target, wait_for_inputs
 
 
 def expand_to_fused(x: Tensor, token_topk_to_pos: Tensor, pos_to_expert: Tensor) -> Tensor:
@@ -100,6 +100,7 @@ def _expand_scaled_kernel(
     DEPTH: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     slots, padding = filled_slots(row_of_slot, T, K, L, tl.program_id(0), SLOTS), padding_rows(owners, L)
     zero_rows(out, padding, H, COLUMNS)
     zero_rows(out_scales, padding, S, THREADS)

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from ._rows import SUMMABLE, at, is_filled, strided, sum_rows, sum_rows_backward
-from ._runtime import FLOATS, INDICES, cdiv, check, launch, needs_grad, target
+from ._runtime import FLOATS, INDICES, cdiv, check, launch, needs_grad, target, wait_for_inputs
 
 
 def reduce_fused(
@@ -82,6 +82,7 @@ def _scale_weights(weights: Tensor | None, row_scales: Tensor, row_of_slot: Tens
 def _claim_rows_kernel(
     row_of_slot: tl.tuple, owners: tl.tensor, T: tl.tensor, K: tl.tensor, L: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    wait_for_inputs()
     slots = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tokens = slots // K
     rows = tl.load(at(row_of_slot, tokens, slots % K), mask=tokens < T, other=-1)

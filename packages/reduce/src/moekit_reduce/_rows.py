@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._runtime import FLOATS, cdiv, launch, next_power_of_2, target
+from ._runtime import FLOATS, cdiv, launch, launches_overlap, next_power_of_2, target, wait_for_inputs
 
 SUMMABLE = (*FLOATS, torch.float64)
 
@@ -201,7 +201,7 @@ def copy_token(
                 row, mask, partner, weight = loaded[i]
                 if out is not None:
                     result = values if weights is None else _widen(values) * weight.to(dots.dtype)
-                    tl.store(at(out, row, columns), result, mask=mask)
+                    tl.store(at(out, row, columns), result, mask=mask, eviction_policy="evict_first")
                 if y is not None:
                     dots += tl.where(ranks == first + i, tl.sum(_widen(values) * _widen(partner), 0), 0)
     return dots
@@ -248,6 +248,7 @@ def _sum_rows_kernel(
     DEPTH: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     dtype: tl.constexpr = y[0].dtype.element_ty
     tiles = tl.cdiv(H, COLUMNS)
     token = tl.program_id(0) // tiles
@@ -301,6 +302,10 @@ def _copy_rows_kernel(
     SLOTS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
+    if launches_overlap():  # the kernel before, which finds the rows, leaves memory idle: start bringing x into L2
+        columns = tl.arange(0, COLUMNS)
+        tl.load(at(x, token, columns), mask=_within(columns, H, token < tl.minimum(T, 2**22 // COLUMNS)), volatile=True)
+    wait_for_inputs()
     slots = filled_slots(row_of_slot, T, K, L, token, SLOTS)
     if owners is not None:
         zero_rows(out, padding_rows(owners, L), H, COLUMNS)

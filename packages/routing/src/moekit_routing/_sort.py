@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ._bitonic import bitonic_sort, log2, padded
-from ._runtime import cdiv, launch
+from ._runtime import cdiv, launch, wait_for_inputs
 from ._tiles import SortTile, bins, scan_tile, sort_tile
 
 
@@ -108,6 +108,7 @@ def _lone_tile_kernel(
     BINS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     plan_lone_tile(load_tile(ids, N, shift, 0, E, TILE), N, plan, by_slot, by_row, E, BINS)
 
 
@@ -122,6 +123,7 @@ def _count_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """`ids` may be several sequences of N, each with tiles of its own."""
+    wait_for_inputs()
     tiles = (N - 1) // TILE + 1
     sequence, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     count_tile(load_tile(ids + sequence.to(tl.int64) * N, N, shift, tile, E, TILE), table, E, BINS)
@@ -132,6 +134,7 @@ def _scan_kernel(
     table: tl.tensor, tiles: tl.tensor, E: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     """Replace WIDTH columns of the table with their running totals."""
+    wait_for_inputs()
     e = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
     carried = tl.zeros([1, WIDTH], tl.int32)
     for first in range(0, tiles, HEIGHT):
@@ -172,6 +175,7 @@ def _place_kernel(
     TILE: tl.constexpr,
     SUMMED: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     tile = tl.program_id(0)
     expert = load_tile(ids, N, shift, tile, E, TILE)
     before, own, total = _tally(table, E, BINS, SUMMED)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._checks import check_int
 from ._plan import plan
-from ._runtime import INDICES, cdiv, check, launch, target
+from ._runtime import INDICES, cdiv, check, launch, target, wait_for_inputs
 from ._search import find_run
 from ._sort import Plan
 from ._tiles import bins
@@ -55,6 +55,7 @@ def _align_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """Fills the maps by position, and overwrites each slot's row in the plan with its position."""
+    wait_for_inputs()
     e = tl.arange(0, BINS)
     sizes = tl.cdiv(tl.load(plan.counts + e, mask=e < E, other=0), ALIGNMENT) * ALIGNMENT
     ends = tl.cumsum(sizes, 0)

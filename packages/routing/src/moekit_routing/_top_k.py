@@ -8,7 +8,7 @@ from torch import Tensor
 from ._bitonic import padded
 from ._logits import expert_at, load_bias, load_logits, store_logits, token_at
 from ._router import EPSILON, Router
-from ._runtime import cdiv, launch
+from ._runtime import cdiv, launch, wait_for_inputs
 from ._select import select
 from ._sort import Plan, count_tile, counting_sort, empty_plan, load_tile, place, plan_lone_tile
 from ._tiles import TokenTile, bins, route_tiles, token_tile
@@ -80,6 +80,7 @@ def _top_k_kernel(
     BINS: tl.constexpr,
 ) -> None:
     """Goes on to count its slots if there is a `table`, or as the only program to make the `plan` if there is one."""
+    wait_for_inputs()
     token, choice = token_at(tl.arange(0, TILE.tokens)[:, None], T, TILE), tl.arange(0, padded(R.k))[None, :]
     slot, used = token * R.k + choice, choice < R.k
     z = load_logits(logits, T, R, TILE)  # compiled away if nothing needs it
@@ -126,6 +127,7 @@ def _top_k_backward_kernel(
     REPEATS: tl.constexpr,
 ) -> None:
     """With a `row_of_slot`, `dweights` is in row order."""
+    wait_for_inputs()
     token, choice = token_at(tl.arange(0, TILE.tokens)[:, None], T, TILE), tl.arange(0, padded(R.k))[None, :]
     slot = token * R.k + choice
     z = load_logits(logits, T, R, TILE)

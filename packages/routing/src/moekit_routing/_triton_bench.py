@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from ._checks import MAX_EXPERTS, check_int
 from ._route import run, run_reference
 from ._router import Router, checked_router
-from ._runtime import FLOATS, INDICES, cdiv, check, launch, target
+from ._runtime import FLOATS, INDICES, cdiv, check, launch, target, wait_for_inputs
 from ._search import find_run
 from ._sort import Plan
 from ._tiles import bins
@@ -108,6 +108,7 @@ def _metadata_kernel(
     BINS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     e = tl.arange(0, BINS)
     counts = tl.load(hist + e, mask=e < E, other=0).to(tl.int32)
     ends = tl.cumsum(tl.cdiv(counts, BLOCK_M), 0)

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .._runtime import Target, cdiv, launch
+from .._runtime import Target, cdiv, launch, wait_for_inputs
 from ..job import Job
 from ..schedule import Groups
 from .blocks import addressable, describe_experts, describe_rows
@@ -63,6 +63,7 @@ def _hopper_kernel(
 @gluon.jit
 def _take_roles(p: gl.tuple, groups: gl.tuple, tickets: gl.tensor) -> None:
     ring, board = allocate_ring(p.b.dtype, 1 if p.x is None else 1 + THREADS), allocate_board()
+    wait_for_inputs()
     gl.warp_specialize(
         [
             (consume_tiles, (p, ring, board, gl.constexpr(0))),

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._runtime import Target, cdiv, launch
+from .._runtime import Target, cdiv, launch, wait_for_inputs
 from ..gates import Gate
 from ..gather import tokens_of
 from .epilogues import finish
@@ -36,6 +36,7 @@ def _decode_kernel(
     N: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     WIDTH: tl.constexpr = N if GATE is None else N // 2
     across = tl.cdiv(width, WIDTH)
     own, first = tl.program_id(0) // across, tl.program_id(0) % across * WIDTH

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .._runtime import wait_for_inputs
 from ..gather import existing, read_slots, slots_of, tokens_of
 from ..schedule import Groups, row_tile, weight_tile
 from .epilogues import finish, gate_gradient
@@ -34,6 +35,7 @@ def rows_kernel(
     N: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     GATED: tl.constexpr = GATE is not None and weights is None  # then N columns of w make N / 2 of the result
     WIDTH: tl.constexpr = N // 2 if GATED else N
     groups, across, lanes = Groups(offsets, experts, rows, spare), tl.cdiv(width, WIDTH), tl.arange(0, LANES)
@@ -75,6 +77,7 @@ def weights_kernel(
     N: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     groups, across = Groups(offsets, experts, rows, spare), tl.cdiv(width, N)
     for ticket in range(tl.program_id(0), experts * tl.cdiv(height, M) * across, tl.num_programs(0)):
         tile = weight_tile(ticket, groups, height, across, M, 1)
