@@ -64,7 +64,9 @@ def test_output_and_gradients(dtype, transposed, device, family):
 
 
 @pytest.mark.parametrize(
-    "shape", [(9, 33, 7, 3, 2), (1, 64, 64, 60, 10), (70, 264, 328, 1, 3), (0, 64, 32, 3, 2)], ids=str
+    "shape",
+    [(9, 33, 7, 3, 2), (1, 64, 64, 60, 10), (70, 264, 328, 1, 3), (0, 64, 32, 3, 2), (3, 64, 32, 3, 0)],
+    ids=str,
 )
 def test_unusual_sizes(shape, device, family):
     compare(draw(*shape, device))
@@ -135,6 +137,16 @@ def test_nan_stays_in_its_token_and_experts(device, family):
     for got, want in zip(step(moekit.experts, inputs, dy), clean, strict=True):
         others = torch.arange(len(got), device=device) != 1  # token 1 is on expert 1
         assert torch.equal(got[others], want[others]) and got[1].isnan().all()
+
+
+def test_fp16_gradients_overflow_only_if_they_must(device, family):
+    inputs = draw(150, 80, 144, 4, 3, device, torch.float16)
+    inputs |= {"x": inputs["x"] / 8, "down": inputs["down"] * 8, "weights": inputs["weights"] / 64}
+    dy = torch.randn_like(inputs["x"]) * 2**13
+    assert (dy @ inputs["down"][0]).isinf().any()
+    exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
+    for got, want in zip(step(moekit.experts, inputs, dy)[1:], step(dense, exact, dy.double())[1:], strict=True):
+        assert_close((got / 16).half(), want / 16, roundings=8)
 
 
 def test_batch_dimensions_and_strides(device, family):
@@ -215,6 +227,7 @@ def test_reference_on_the_cpu(T):
         ({"ids": torch.zeros(5, 2)}, TypeError, "ids must have dtype"),
         ({"ids": torch.zeros(4, 2).long()}, ValueError, r"ids must have shape \[5, K\]"),
         ({"weights": torch.zeros(5, 3)}, ValueError, r"weights must have shape \[5, 2\]"),
+        ({"down": torch.zeros(4097, 8, 6)}, ValueError, "down must hold from 1 to 4096 experts"),
         ({"gate": "tanh"}, ValueError, "gate must be one of"),
     ],
 )

@@ -3,6 +3,7 @@
 A pipeline takes tokens, weights and router logits, and returns its output. Those that drop slots say which.
 """
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -102,3 +103,41 @@ def test_pipeline_matches_a_loop_over_experts(pipeline, dtype, device, family):
     assert_close(got, want, roundings=12)
     for tensor, twin in zip(inputs, exact, strict=True):
         assert_close(tensor.grad.to(dtype), twin.grad, roundings=12)
+
+
+def unsynced_ops(x, logits, integer=int):
+    """Every routing, permute and reduce op that promises not to wait for the device, and gradients through them."""
+    x, logits, k, experts = x.detach().requires_grad_(), logits.detach().requires_grad_(), integer(K), integer(E)
+    data, gather, _ = routing.routing(logits, k)
+    tiles = routing.compute_metadata(data, integer(T * K), integer(16))
+    weights, ids = routing.top_k(logits, k)
+    bin_ids, indices = routing.sort(ids.flatten(), integer(3))
+    counts = routing.histogram(bin_ids, experts)
+    bins, padded_bins = (routing.inclusive_cumsum(n, 0) for n in (counts, routing.round_up(counts, integer(2))))
+    rows, flat = permute.gather(x, indices, bin_ids, bins, k), weights.flatten()
+    binned = permute.binned_gather(x, indices, bins, integer(CAPACITY), k)
+    expert_of_row, _, _, row_of_slot, *_ = routing.get_fused_mapping(ids, experts, integer(0), integer(16), True)
+    outs = [
+        permute.scatter(rows, indices, bin_ids, flat, bins, k),
+        permute.padded_scatter(F.pad(rows, (0, 0, 0, E)), indices, bin_ids, flat, bins, padded_bins, k),
+        permute.binned_scatter(binned, indices, flat, bins, k),
+        reduce_fused(permute.expand_to_fused(x, row_of_slot, expert_of_row), weights, row_of_slot),
+    ]
+    grads = torch.autograd.grad(sum(outs).square().sum() + data.gate_scal.square().sum(), (x, logits))
+    return [t.detach() for t in (gather.src_indx, tiles.blocks, *outs, *grads)]
+
+
+def test_numpy_integers_serve_as_ints(device):
+    x, logits = torch.randn(T, H, device=device), torch.randn(T, E, device=device)
+    assert all(map(torch.equal, unsynced_ops(x, logits, np.int64), unsynced_ops(x, logits)))
+
+
+@pytest.mark.gpu
+def test_captured_ops_replay_with_new_routing(device):
+    x, logits, graph = torch.randn(T, H, device=device), torch.randn(T, E, device=device), torch.cuda.CUDAGraph()
+    unsynced_ops(x, logits)
+    with torch.cuda.graph(graph):  # any read back to the host would fail here
+        captured = unsynced_ops(x, logits)
+    logits.normal_()
+    graph.replay()
+    assert all(map(torch.equal, captured, unsynced_ops(x, logits)))

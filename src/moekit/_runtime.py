@@ -6,12 +6,14 @@ Each package links to this file, so that it is written once and no package impor
 import functools
 import os
 from collections.abc import Collection
+from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.autograd import forward_ad
 from triton._C.libtriton import native_specialize_impl
 from triton.compiler import make_backend
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -100,8 +102,32 @@ def _fits(sizes: tuple[int, ...], shape: tuple[int | str, ...]) -> bool:
     return True
 
 
+def check_int(name: str, value: int, low: int, high: int = 2**31 - 1) -> int:
+    """The argument `name` as a Python int, which is all that kernels take."""
+    if not isinstance(value, int | Integral):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+    return int(value)
+
+
+def overlaps(out: Tensor, *inputs: Tensor | None) -> bool:
+    """Whether a kernel that writes `out` might overwrite one of its `inputs`, or another element of `out`."""
+    start, end = _span(out)
+    return 0 in out.stride() or any(t is not None and t.data_ptr() < end and start < _span(t)[1] for t in inputs)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
 def needs_grad(*tensors: Tensor | None) -> bool:
     """Whether autograd would record an op on these tensors. Ops skip their autograd node, and its cost, if not."""
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t)[1] is not None for t in tensors
+    ):
+        raise NotImplementedError("moekit's kernels have no forward-mode derivative")
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 

@@ -16,7 +16,7 @@ from moekit_gemm import gates, products
 from moekit_gemm.gates import Gate
 from moekit_gemm.gather import Gather
 from moekit_reduce import reduce_fused
-from moekit_routing import Plan, plan
+from moekit_routing import MAX_EXPERTS, Plan, plan
 
 
 def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, *, gate: str = "swiglu") -> Tensor:
@@ -47,8 +47,8 @@ def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tens
 
 def _check_agreement(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> None:
     E, H, I = down.shape
-    if E == 0:
-        raise ValueError(f"down must hold at least one expert, got {list(down.shape)}")
+    if not 1 <= E <= MAX_EXPERTS:
+        raise ValueError(f"down must hold from 1 to {MAX_EXPERTS} experts, got {list(down.shape)}")
     check("x", x, (*x.shape[:-1], H))
     check("gate_up", gate_up, (E, 2 * I, H), [x.dtype])
     check("down", down, dtypes=[x.dtype])
@@ -128,4 +128,4 @@ class _Down(torch.autograd.Function):
             dh, weighted, dweights = products.gate_gradient(dy, down, rows.offsets, tokens, ctx.gate, h, flat, wanted)
         if weighted is not None:
             ddown = products.weight_gradient(dy, weighted, rows.offsets, tokens, torch.empty_like(down))
-        return dh, ddown, None if dweights is None else dweights.view_as(weights), None, None, None
+        return dh, ddown, None if dweights is None else dweights[: len(flat)].view_as(weights), None, None, None

@@ -56,6 +56,27 @@ def test_c_is_overwritten_and_nothing_around_it(margin, sizes, device, family):
         assert (frame == 1).all()
 
 
+def test_c_may_be_an_input(device, family):
+    a, w, sizes = randn(64, 528, device=device), randn(2, 528, 528, device=device), torch.tensor([30, 34])
+    want = torch.cat(list(map(torch.mm, a.double().split([30, 34]), w.double().mT)))
+    assert backend.gmm(a, w, sizes, trans_b=True, c=a) is a
+    assert_close(a, want)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        backend.gmm(a, w, sizes, c=a.new_zeros(1, 528).expand(64, 528))
+
+
+@pytest.mark.gpu
+def test_device_sizes_need_no_sync_and_end_at_the_last_row(device, family):
+    a, w = randn(ROWS, INNER, device=device), randn(2, INNER, OUTER, device=device)
+    sizes, graph = torch.tensor([1, 1], device=device), torch.cuda.CUDAGraph()
+    gmm(a, w, sizes)
+    with torch.cuda.graph(graph):
+        got = gmm(a, w, sizes)
+    sizes.copy_(torch.tensor([70, 2**40]))
+    graph.replay()
+    assert_close(got, torch.cat([a[:70].double() @ w[0].double(), a[70:].double() @ w[1].double()]))
+
+
 def test_cpu_tensors():
     a, w = torch.randn(ROWS, INNER), torch.randn(len(SIZES), INNER, OUTER)
     assert_close(backend.gmm(a, w, torch.tensor(SIZES)), products(a.double(), w.double()), roundings=2)

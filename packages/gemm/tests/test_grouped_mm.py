@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from moekit_gemm import grouped_mm, grouped_weight_grad
@@ -144,6 +145,33 @@ def test_nan_stays_in_its_row_and_expert(gathered, device, family):
 def test_offsets_outside_the_rows_are_clamped(device, family):
     x, w, _ = operands([30, 30, 0], 64, 64, device)
     compare(x, w, torch.tensor([-(2**40), 25, 2**40, 2**41], device=device))
+
+
+def test_descending_offsets_leave_later_groups_right(device, family):
+    x, w, _ = operands([30, 30, 30], 64, 64, device)
+    offsets = torch.tensor([90, -5, 60, 90], device=device)
+    want = x[60:].double().T @ x[60:].double()
+    dw = grouped_weight_grad(x, x, offsets)
+    assert_close(dw[2], want)
+    assert not dw[0].any() and grouped_mm(x, w, offsets).isfinite().all()
+
+
+def test_the_gate_under_saved_tensor_hooks(device):
+    with torch.autograd.graph.save_on_cpu():
+        compare(*operands([20, 9], 32, 32, device), gate="swiglu")
+
+
+def test_autocast_is_ignored_on_the_cpu():
+    x, w, offsets = operands([20, 9], 32, 32, "cpu", torch.float32)
+    with torch.autocast("cpu"):
+        got = grouped_mm(x, w, offsets), grouped_weight_grad(x, x, offsets)
+    assert all(map(torch.equal, got, (grouped_mm(x, w, offsets), grouped_weight_grad(x, x, offsets))))
+
+
+def test_forward_mode_is_refused(device):
+    x, w, offsets = operands([20, 9], 32, 32, device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        grouped_mm(forward_ad.make_dual(x, x), w, offsets)
 
 
 def test_no_rows(device, family):

@@ -226,7 +226,7 @@ X, Y, SLOTS, BINS = torch.ones(2, 8), torch.ones(4, 8), torch.arange(4), torch.t
     [
         ("gather", (X[0], SLOTS, SLOTS, BINS, 2), ValueError, r"x must have shape \[T, H\], got \[8\]"),
         ("gather", (X, SLOTS, SLOTS, BINS, 1), ValueError, r"indices must have shape \[2\], got \[4\]"),
-        ("gather", (X, SLOTS, SLOTS, BINS, 0), ValueError, "top_k must be a positive int, got 0"),
+        ("gather", (X, SLOTS, SLOTS, BINS, 0), ValueError, "top_k must be from 1 .* got 0"),
         ("gather", (X, SLOTS, SLOTS[:3], BINS, 2), ValueError, r"bin_ids must have shape \[4\], got \[3\]"),
         ("gather", (X, SLOTS.float(), SLOTS, BINS, 2), TypeError, "indices must have dtype .* got torch.float32"),
         ("gather", (X, SLOTS, SLOTS, BINS.to("meta"), 2), ValueError, "bins must be on cpu .* got meta"),

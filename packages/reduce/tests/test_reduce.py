@@ -165,6 +165,13 @@ def test_empty_sizes(place, T, K, L, H):
     assert got.shape == (T, H) and not got.any() and not y.grad.any() and not weights.grad.any()
 
 
+def test_out_may_be_the_input(place):
+    rows = torch.randn(4, 40, device=place)
+    want = rows.flip(0)
+    assert reduce_fused(rows, None, torch.tensor([[3], [2], [1], [0]], device=place), out=rows) is rows
+    assert torch.equal(rows, want)
+
+
 def test_autograd_notices_that_out_was_overwritten(place):
     out = torch.ones(1, 16, device=place)
     product = out * torch.ones_like(out, requires_grad=True)

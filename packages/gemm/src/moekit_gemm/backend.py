@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import ops, products, reference
-from ._runtime import FLOATS, INDICES, check, target
+from ._runtime import FLOATS, INDICES, check, overlaps, target
 
 
 def gmm(
@@ -15,7 +15,7 @@ def gmm(
     """Each group's `a_e @ b[e]`, `a_e @ b[e].T` with `trans_b`, or `a_e.T @ b_e` with `trans_a`. No autograd.
 
     `batch_sizes` [E] may be on the host, or on `a`'s device, where it is neither read back nor checked. Rows past the
-    last group give zeros. `c`, if given, is overwritten and returned.
+    last group give zeros. `c`, if given, is overwritten and returned; it may be one of the inputs.
     """
     if trans_a and trans_b:
         raise ValueError("trans_a and trans_b cannot both be set")
@@ -31,6 +31,9 @@ def gmm(
         c = a.new_empty(shape)
     else:
         check("c", c, shape, [a.dtype], a.device)
+        if overlaps(c, a, b):
+            with torch.no_grad():
+                return c.copy_(gmm(a, b, batch_sizes, trans_a))
         torch.autograd.graph.increment_version(c)
 
     if target(a.device).family == "reference":

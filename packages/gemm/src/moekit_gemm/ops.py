@@ -133,8 +133,9 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dresult: Tensor) -> Any:
         (h,) = ctx.saved_tensors
-        (dh,) = torch.func.vjp(ctx.gate, h.float())[1](dresult.float())
-        return dh.to(h.dtype), None, None
+        again = torch.is_grad_enabled()
+        with torch.enable_grad():
+            return *torch.autograd.grad(ctx.gate(h.float()), h, dresult.float(), create_graph=again), None, None
 
 
 class _WeightGrad(torch.autograd.Function):

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from . import gates
 
 
+@torch.autocast("cpu", enabled=False)
 def grouped_mm(
     x: Tensor, w: Tensor, offsets: Tensor, *, gather: Tensor | None = None, gate: str | None = None
 ) -> Tensor:
@@ -17,6 +18,7 @@ def grouped_mm(
     return h if gate is None else gates.named(gate)(h)
 
 
+@torch.autocast("cpu", enabled=False)
 def grouped_weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, *, gather: Tensor | None = None) -> Tensor:
     rows = _gathered(x, gather)
     return torch.stack([rows[own].T @ dy[own] for own in _groups(offsets, len(rows))])

@@ -58,7 +58,7 @@ def expand_to_fused_with_sf(
     packed = scales.dtype == torch.int32
     if packed and not use_tma_aligned_col_major_sf:
         raise ValueError("use_tma_aligned_col_major_sf must be True for int32 x_sf, got False")
-    S = cdiv(H, num_per_channels * (4 if packed else 1))
+    S = cdiv(H, int(num_per_channels) * (4 if packed else 1))
     check("x_sf", scales, (T, S))
 
     out = data.new_empty(L, H)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._runtime import INDICES, cdiv, check, launch, target, wait_for_inputs
+from ._runtime import INDICES, cdiv, check, check_int, launch, target, wait_for_inputs
 
 # One place for each thread, so that the kernel's loads and stores agree on a layout.
 _BLOCK = 256
@@ -33,31 +33,30 @@ class Layout(NamedTuple):
 
 def plain_layout(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int) -> Layout:
     """`bin_ids` is only checked: `bins` says the same in fewer bytes."""
-    _check_slots(x, indices, bins, top_k)
+    top_k = _check_slots(x, indices, bins, top_k)
     check("bin_ids", bin_ids, indices.shape, INDICES, x.device)
     return Layout(indices, bins, top_k)
 
 
 def padded_layout(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int) -> Layout:
-    plain_layout(x, indices, bin_ids, bins, top_k)
+    top_k = plain_layout(x, indices, bin_ids, bins, top_k).top_k
     check("padded_bins", padded_bins, bins.shape, INDICES, x.device)
     return Layout(indices, bins, top_k, padded_bins)
 
 
 def binned_layout(x: Tensor, indices: Tensor, bins: Tensor, bin_size: int, top_k: int) -> Layout:
-    _check_slots(x, indices, bins, top_k)
-    if not isinstance(bin_size, int) or bin_size < 0:
-        raise ValueError(f"bin_size must be an int of 0 or more, got {bin_size!r}")
-    return Layout(indices, bins, top_k, capacity=bin_size)
+    top_k = _check_slots(x, indices, bins, top_k)
+    return Layout(indices, bins, top_k, capacity=check_int("bin_size", bin_size, 0, 2**63 - 1))
 
 
-def _check_slots(x: Tensor, indices: Tensor, bins: Tensor, top_k: int) -> None:
-    if not isinstance(top_k, int) or top_k < 1:
-        raise ValueError(f"top_k must be a positive int, got {top_k!r}")
+def _check_slots(x: Tensor, indices: Tensor, bins: Tensor, top_k: int) -> int:
+    """Returns `top_k`."""
+    top_k = check_int("top_k", top_k, 1)
     check("indices", indices, ("T * top_k",), INDICES, x.device)
     if indices.shape[0] % top_k:
         raise ValueError(f"indices must hold a multiple of top_k={top_k} slots, got {len(indices)}")
     check("bins", bins, ("E",), INDICES, x.device)
+    return top_k
 
 
 def count_rows(layout: Layout) -> int:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from ._rows import SUMMABLE, at, is_filled, strided, sum_rows, sum_rows_backward
-from ._runtime import FLOATS, INDICES, cdiv, check, launch, needs_grad, target, wait_for_inputs
+from ._runtime import FLOATS, INDICES, cdiv, check, launch, needs_grad, overlaps, target, wait_for_inputs
 
 
 def reduce_fused(
@@ -37,6 +37,8 @@ def reduce_fused(
         sf: fp32 [1], to scale an FP8 result.
         out: [T, H], to be overwritten and returned. Not for use with autograd.
     """
+    if isinstance(x, tuple) and len(x) != 2:
+        raise ValueError(f"x must be a tensor or a pair (x, x_sf), got a tuple of {len(x)}")
     y, row_scales = x if isinstance(x, tuple) else (x, None)
     weights, row_of_slot = topk_weights, token_topk_to_pos
     if fp8_format not in ("", "e4m3"):
@@ -65,6 +67,8 @@ def reduce_fused(
         return _Reduce.apply(y, weights, row_of_slot)
     if out is None:
         out = y.new_empty(T, H, dtype=dtype)
+    elif overlaps(out, y, weights, row_of_slot, row_scales, sf):
+        return out.copy_(reduce_fused(x, weights, row_of_slot, fp8_format, sf))
     else:
         torch.autograd.graph.increment_version(out)  # or a graph that saved it would not notice the overwrite
     return sum_rows(y, row_of_slot, weights, out, row_scales, sf)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._checks import MAX_EXPERTS, check_int
-from ._runtime import INDICES, cdiv, check, target
+from ._checks import MAX_EXPERTS
+from ._runtime import INDICES, cdiv, check, check_int, target
 from ._sort import count, counting_sort
 from ._tiles import MAX_TILE_SLOTS, sort_tile_of
 
@@ -25,7 +25,7 @@ def sort(x: Tensor, end_bit: int | None = None) -> tuple[Tensor, Tensor]:
     check("x", x, ("N",), INDICES)
     check_int(f"the length of x, whose indices are {x.dtype},", x.numel(), 0, 2**15 if x.itemsize == 2 else 2**31 - 1)
     end_bit = 8 * x.itemsize if end_bit is None else end_bit
-    check_int("end_bit", end_bit, 0, 8 * x.itemsize)
+    end_bit = check_int("end_bit", end_bit, 0, 8 * x.itemsize)
     if target(x.device).family == "reference":
         return sort_reference(x, end_bit)
     x, order = x.contiguous(), None
@@ -48,7 +48,7 @@ def histogram(x: Tensor, max_val: int) -> Tensor:
     """How often each of 0 to max_val - 1 occurs in `x` [N], or in each row of `x` [B, N], as int32."""
     _check_rows(x)
     check_int("the length of x", x.shape[-1], 0)
-    check_int("max_val", max_val, 1)
+    max_val = check_int("max_val", max_val, 1)
     if target(x.device).family == "reference":
         return histogram_reference(x, max_val)
     if max_val > MAX_EXPERTS:
@@ -75,7 +75,7 @@ def exclusive_cumsum(x: Tensor, dim: int) -> Tensor:
 def round_up(x: Tensor, value: int) -> Tensor:
     """Each integer of `x`, raised to a multiple of `value`."""
     check("x", x, dtypes=INDICES)
-    check_int("value", value, 1, torch.iinfo(x.dtype).max)
+    value = check_int("value", value, 1, torch.iinfo(x.dtype).max)
     return x - x % -value
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._checks import MAX_EXPERTS, check_int
-from ._runtime import INDICES, check, target
+from ._checks import MAX_EXPERTS
+from ._runtime import INDICES, check, check_int, target
 from ._sort import Plan, counting_sort
 
 
@@ -30,7 +30,7 @@ def plan(ids: Tensor, num_experts: int) -> Plan:
     """
     check("ids", ids, dtypes=INDICES)
     check_int("the number of ids", ids.numel(), 0)
-    check_int("num_experts", num_experts, 1, MAX_EXPERTS)
+    num_experts = check_int("num_experts", num_experts, 1, MAX_EXPERTS)
     if target(ids.device).family == "reference":
         return plan_reference(ids, num_experts)
     return counting_sort(ids.contiguous(), num_experts)

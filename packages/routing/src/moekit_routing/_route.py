@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ._checks import check_int
 from ._plan import plan_reference
 from ._router import GroupScore, Router, Score, checked_router, top_k_reference
-from ._runtime import FLOATS, INDICES, check, needs_grad, target
+from ._runtime import FLOATS, INDICES, check, check_int, needs_grad, target
 from ._sort import Plan
 from ._top_k import route_forward, top_k_backward, top_k_forward
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._checks import MAX_EXPERTS, check_choice, check_int
-from ._runtime import next_power_of_2
+from ._checks import MAX_EXPERTS, check_choice
+from ._runtime import check_int, next_power_of_2
 
 Score = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 GroupScore = Literal["top2", "max"]
@@ -42,6 +42,8 @@ class Router:
             raise ValueError(f"groups must divide the {self.E} experts, got {self.groups}")
         check_int("top_groups", self.top_groups, 1, self.groups)
         check_int("k", self.k, 1, self.E // self.groups * self.top_groups)
+        for name in "k", "groups", "top_groups":  # which may have come as NumPy's integers
+            object.__setattr__(self, name, int(getattr(self, name)))
 
     @property
     def columns(self) -> int:

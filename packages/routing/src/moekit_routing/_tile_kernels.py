@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._checks import check_int
 from ._plan import plan
-from ._runtime import INDICES, cdiv, check, launch, target, wait_for_inputs
+from ._runtime import INDICES, cdiv, check, check_int, launch, target, wait_for_inputs
 from ._search import find_run
 from ._sort import Plan
 from ._tiles import bins
@@ -94,9 +93,10 @@ def get_fused_mapping(
     for the device and makes L exact, or with `force_no_sync` makes L enough for any ids.
     """
     check("topk_idx", topk_idx, ("T", "K"), INDICES)
-    check_int("num_expanded_tokens", num_expanded_tokens, 0)
-    check_int("alignment", alignment, 1)
+    num_expanded_tokens = check_int("num_expanded_tokens", num_expanded_tokens, 0)
+    alignment = check_int("alignment", alignment, 1)
     rows = plan(topk_idx, num_experts)
+    num_experts = rows.counts.shape[0]
     enough = (topk_idx.numel() + (alignment - 1) * num_experts) // alignment * alignment
     check_int("the number of aligned positions", enough, 0)
     length = num_expanded_tokens or enough

@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._checks import MAX_EXPERTS, check_int
+from ._checks import MAX_EXPERTS
 from ._route import run, run_reference
 from ._router import Router, checked_router
-from ._runtime import FLOATS, INDICES, cdiv, check, launch, target, wait_for_inputs
+from ._runtime import FLOATS, INDICES, cdiv, check, check_int, launch, target, wait_for_inputs
 from ._search import find_run
 from ._sort import Plan
 from ._tiles import bins
@@ -60,7 +60,7 @@ Routing = tuple[RoutingData, GatherIndx, ScatterIndx]
 def _router(logits: Tensor, k: int, expt_indx: Tensor | None, sm_first: bool) -> Router:
     check("logits", logits, ("T", "E"), FLOATS)
     T, E = logits.shape
-    check_int("n_expts_act", k, 1, E)
+    k = check_int("n_expts_act", k, 1, E)
     if expt_indx is not None:
         check("expt_indx", expt_indx, (T, k), INDICES, logits.device)
     return checked_router(E, k, normalize=not sm_first, ascending=True)
@@ -128,10 +128,10 @@ def compute_metadata(routing_data: RoutingData, n_rows: int, block_m: int) -> Ex
     counts, E = routing_data.expt_hist, routing_data.n_expts_tot
     if counts is None:
         return ExptData(None, None, None, None, None)
-    check_int("n_expts_tot", E, 1, MAX_EXPERTS)
+    E = check_int("n_expts_tot", E, 1, MAX_EXPERTS)
     check("expt_hist", counts, (E,), INDICES)
-    check_int("n_rows", n_rows, 0)
-    check_int("block_m", block_m, 1)
+    n_rows = check_int("n_rows", n_rows, 0)
+    block_m = check_int("block_m", block_m, 1)
     most_tiles = routing_data.n_blocks(n_rows, block_m)
     if target(counts.device).family == "reference":
         buffer = metadata_reference(counts, most_tiles, block_m)

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..gather import slots_of
+from ..headroom import row_units
 from .blocks import BLOCK
 from .product import corner, has_third_row, loans
 from .ring import hand_over, lent_blocks, wait_full
@@ -71,15 +72,16 @@ def _gate_gradient(
     slot, weight = _slots(p, tile, consumer, 0, LAYOUT)
     third_slot, third_weight = _slots(p, tile, consumer, 4, LAYOUT)
     dweight = gl.zeros_like(weight)
+    unit, third_unit = row_units(sums[:4], ring.a), row_units(sums[4:], ring.a)
     da: gl.tuple = ()
     for j in gl.static_range(6):
-        da += (_round_now(sums[j], ring.a),)
+        da += (_round_now(sums[j] * (1 / (unit if j < 4 else third_unit))[:, None], ring.a),)
     # Unrolled, this loop would overflow the instruction cache. Registers cannot be indexed, so the blocks move up.
     for i in range(loans(p, tile)):
         wait_full(ring, stage + i)
         lent = lent_blocks(ring, stage + i, consumer)
         a, by_gate, by_up = p.GATE(lent[0].load(LAYOUT).to(gl.float32), lent[1].load(LAYOUT).to(gl.float32), _sigmoid)
-        d, da = da[0].to(gl.float32), da[1:] + da[5:]
+        d, da = da[0].to(gl.float32) * unit[:, None], da[1:] + da[5:]
         dweight += gl.sum(d * a, 1)
         if p.dh is not None:
             lent[0].store((d * weight[:, None] * by_gate).to(ring.a.dtype))
@@ -90,7 +92,7 @@ def _gate_gradient(
         if i == 3 or i == 5:  # the last block of a row
             if p.dweights is not None:
                 gl.store(p.dweights + (2 * tile.n + consumer).to(gl.int64) * p.slot_count + slot, dweight, slot >= 0)
-            slot, weight, dweight = third_slot, third_weight, gl.zeros_like(weight)
+            slot, weight, unit, dweight = third_slot, third_weight, third_unit, gl.zeros_like(weight)
 
 
 @gluon.jit

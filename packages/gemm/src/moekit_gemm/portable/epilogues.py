@@ -32,6 +32,7 @@ def finish(
 @triton.jit
 def gate_gradient(
     da: tl.tensor,
+    unit: tl.tensor,
     weight: tl.tensor,
     out: tl.tuple,
     h: tl.tensor,
@@ -48,20 +49,21 @@ def gate_gradient(
     """
     if da.shape[1] > 32:
         left, right = _halves(da)
-        dweight = gate_gradient(left, weight, out, h, dh, m, present, first, width, GATE)
-        return dweight + gate_gradient(right, weight, out, h, dh, m, present, first + left.shape[1], width, GATE)
+        dweight = gate_gradient(left, unit, weight, out, h, dh, m, present, first, width, GATE)
+        return dweight + gate_gradient(right, unit, weight, out, h, dh, m, present, first + left.shape[1], width, GATE)
     else:
         n = first + tl.arange(0, da.shape[1])
         inside = present[:, None] & (n < width)[None, :]
         in_h = m.to(tl.int64)[:, None] * (2 * width) + n[None, :]
         gate, up = tl.load(h + in_h, inside, other=0), tl.load(h + in_h + width, inside, other=0)
         a, by_gate, by_up = GATE(gate.to(tl.float32), up.to(tl.float32), _sigmoid)
+        d = da * unit
         if dh is not None:
-            tl.store(dh + in_h, da * weight * by_gate, inside)
-            tl.store(dh + in_h + width, da * weight * by_up, inside)
+            tl.store(dh + in_h, d * weight * by_gate, inside)
+            tl.store(dh + in_h + width, d * weight * by_up, inside)
         if out is not None:
             tl.store(pointers(out.data, m, n, out.strides), a * weight, inside)
-        return tl.sum(da * a, 1)
+        return tl.sum(d * a, 1)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .._runtime import wait_for_inputs
 from ..gather import existing, read_slots, slots_of, tokens_of
+from ..headroom import row_units
 from ..schedule import Groups, row_tile, weight_tile
 from .epilogues import finish, gate_gradient
 from .mainloop import multiply_rows, pointers
@@ -50,8 +51,9 @@ def rows_kernel(
             finish(total, out, h, m, m < tile.m_end, first, width, GATE)
         else:
             weight = tl.load(weights + slot, slot >= 0, other=0).to(tl.float32)[:, None]
-            da = total.to(h.dtype.element_ty)
-            dweight = gate_gradient(da, weight, out, h, dh, m, m < tile.m_end, first, width, GATE)
+            unit = row_units((total,), tl.cast(0, h.dtype.element_ty))[:, None]
+            da = (total * (1 / unit)).to(h.dtype.element_ty)
+            dweight = gate_gradient(da, unit, weight, out, h, dh, m, m < tile.m_end, first, width, GATE)
             if dweights is not None:
                 tl.store(dweights + tile.n.to(tl.int64) * slot_count + slot, dweight, slot >= 0)
         ticket += tl.num_programs(0)
