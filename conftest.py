@@ -49,6 +49,7 @@ def seeded_and_dirty():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+    torch.cuda.empty_cache()  # several workers share one card
 
 
 @pytest.fixture

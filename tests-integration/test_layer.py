@@ -45,7 +45,7 @@ def compare(inputs, trained=LEAVES, oracle=dense):
     exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
     wanted = step(oracle, exact, dy.double(), trained)
     for mine, want in zip(got, wanted, strict=True):
-        assert_close(mine.to(dy.dtype), want, roundings=8)
+        assert_close(mine.to(dy.dtype), want, roundings=12)  # the worst element, after five roundings in a row
     assert [t.dtype for t in got[1:]] == [inputs[name].dtype for name in trained]
     assert_close(moekit.experts(**inputs), wanted[0], roundings=8)
     return got

@@ -142,9 +142,15 @@ def next_power_of_2(n: int) -> int:
 
 @triton.jit
 def wait_for_inputs() -> None:
-    """Every kernel calls this before it touches memory. From Hopper on, `launch` starts it while the last one runs."""
+    """Every kernel calls this before it touches memory. From Hopper on, `launch` starts it as the last one ends."""
     if launches_overlap():
         gdc_wait()
+
+
+@triton.jit
+def start_next_kernel() -> None:
+    """Only for short, light kernels: beside a large one, the next kernel's programs crowd on a few multiprocessors."""
+    if launches_overlap():
         gdc_launch_dependents()
 
 

@@ -61,7 +61,7 @@ def _measure(settings: Settings, case: str, shape: Shape) -> list[Record]:
     bound_step, bound_forward, share = bound(settings, shape, gate_up, down)
 
     def compare(op: str, calls: dict[str, Call], products: Call, flops: int) -> Iterator[Record]:
-        *times, bound_us = steady_us([*calls.values(), products], device, seconds=0.2)
+        *times, bound_us = steady_us([*calls.values(), products], device, seconds=0.3)
         for name, us in zip([*calls, "bound"], [*times, bound_us * share], strict=True):
             record = Record(op, name, us, tflops=flops / us / 1e6).against("bound", bound_us * share)
             if name in calls and device.type == "cuda":

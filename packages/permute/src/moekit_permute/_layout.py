@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._runtime import INDICES, cdiv, check, check_int, launch, target, wait_for_inputs
+from ._runtime import INDICES, cdiv, check, check_int, launch, start_next_kernel, target, wait_for_inputs
 
 # One place for each thread, so that the kernel's loads and stores agree on a layout.
 _BLOCK = 256
@@ -123,6 +123,7 @@ def _locate_kernel(
 ) -> None:
     """The first programs take a block of positions each, and the rest a block of rows."""
     wait_for_inputs()
+    start_next_kernel()
     first = tl.program_id(0).to(tl.int64) * BLOCK
     if first < N:
         positions = first + tl.arange(0, BLOCK)
