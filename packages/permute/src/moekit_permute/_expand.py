@@ -101,9 +101,8 @@ def _expand_scaled_kernel(
     SLOTS: tl.constexpr,
 ) -> None:
     wait_for_inputs()
-    token = tl.program_id(0)
-    slots, padding = filled_slots(row_of_slot, T, K, L, token, SLOTS), padding_rows(owners, L)
+    slots, padding = filled_slots(row_of_slot, T, K, L, tl.program_id(0), SLOTS), padding_rows(owners, L)
     zero_rows(out, padding, H, COLUMNS)
     zero_rows(out_scales, padding, S, THREADS)
-    copy_token(x, token, out, None, None, slots, H, COLUMNS, DEPTH)
-    copy_token(scales, token, out_scales, None, None, slots, S, THREADS, DEPTH)
+    copy_token(x, out, None, None, slots, H, COLUMNS, DEPTH)
+    copy_token(scales, out_scales, None, None, slots, S, THREADS, DEPTH)

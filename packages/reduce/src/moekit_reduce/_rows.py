@@ -144,13 +144,6 @@ def _pick(values: tl.tensor, ranks: tl.tensor, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _deal(turn: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Goes through `count` tokens in eight streams. A capacity fills the first ones, and the idle rest would trail."""
-    each = count // 8
-    return tl.where(turn < 8 * each, turn % 8 * each + turn // 8, turn)
-
-
-@triton.jit
 def filled_slots(
     row_of_slot: tl.tuple, T: tl.tensor, K: tl.tensor, L: tl.tensor, token: tl.tensor, SLOTS: tl.constexpr
 ) -> tl.tuple:
@@ -180,7 +173,6 @@ def zero_rows(out: tl.tuple, selection: tl.tuple, H: tl.tensor, COLUMNS: tl.cons
 @triton.jit
 def copy_token(
     x: tl.tuple,
-    token: tl.tensor,
     out: tl.tuple,
     weights: tl.tuple,
     y: tl.tuple,
@@ -189,10 +181,11 @@ def copy_token(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Writes `token` to its rows of `out`, and returns its dot product with each of its rows of `y`.
+    """Writes this program's token to its rows of `out`, and returns its dot product with each of its rows of `y`.
 
     Any of `out`, `weights` and `y` may be None.
     """
+    token = tl.program_id(0)
     rows, ranks, count = slots
     dots = tl.zeros(ranks.shape, tl.float64 if x[0].dtype.element_ty == tl.float64 else tl.float32)
     for start in range(0, H, COLUMNS):
@@ -259,7 +252,7 @@ def _sum_rows_kernel(
     wait_for_inputs()
     dtype: tl.constexpr = y[0].dtype.element_ty
     tiles = tl.cdiv(H, COLUMNS)
-    token = _deal(tl.program_id(0) // tiles, T)
+    token = tl.program_id(0) // tiles
     columns = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)
     # A thread stores the columns that it loaded, 16 bytes at a time, even if a narrower output would allow it more.
     columns = tl.max_contiguous(columns, 128 // dtype.primitive_bitwidth)
@@ -309,15 +302,15 @@ def _copy_rows_kernel(
     DEPTH: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    token = _deal(tl.program_id(0), T)
+    token = tl.program_id(0)
     if launches_overlap():  # the kernel before, which finds the rows, leaves memory idle: start bringing x into L2
-        columns, early = tl.arange(0, COLUMNS), tl.program_id(0) < tl.minimum(T, 2**22 // COLUMNS)
-        tl.load(at(x, token, columns), mask=_within(columns, H, early), volatile=True)
+        columns = tl.arange(0, COLUMNS)
+        tl.load(at(x, token, columns), mask=_within(columns, H, token < tl.minimum(T, 2**22 // COLUMNS)), volatile=True)
     wait_for_inputs()
     slots = filled_slots(row_of_slot, T, K, L, token, SLOTS)
     if owners is not None:
         zero_rows(out, padding_rows(owners, L), H, COLUMNS)
-    products = copy_token(x, token, out, weights, y, slots, H, COLUMNS, DEPTH)
+    products = copy_token(x, out, weights, y, slots, H, COLUMNS, DEPTH)
     if dots is not None:
         choices = tl.arange(0, SLOTS)
         tl.store(at(dots, token, choices), products, mask=_within(choices, K, token < T))
