@@ -1,5 +1,6 @@
 """Compiles every product at a model's sizes, for the architecture that `--compile-for` names."""
 
+import os
 import re
 
 import pytest
@@ -33,15 +34,20 @@ def all_products(T, H, I, E=8, K=2, dtype=torch.bfloat16, transposed=False):
     [
         {"T": 8192, "H": 2048, "I": 768},
         {"T": 8192, "H": 2880, "I": 2880, "dtype": torch.float16, "transposed": True},
-        {"T": 16, "H": 2048, "I": 768},
     ],
-    ids=["usual", "fp16 transposed", "few rows"],
+    ids=["usual", "fp16 transposed"],
 )
 def test_products_use_the_tensor_cores(binaries, options):
     all_products(**options)
     assert binaries
     for binary in binaries:
         assert re.search(r"mma\.sync|wgmma\.mma|tcgen05\.mma|v_mfma", binary.asm.get("ptx") or binary.asm["amdgcn"])
+
+
+def test_portable_tiles_for_few_rows(binaries, monkeypatch):
+    monkeypatch.setenv("MOEKIT_TARGET", os.environ["MOEKIT_TARGET"] + ",portable")
+    all_products(T=16, H=2048, I=768)
+    assert {binary.name for binary in binaries} == {"rows_kernel", "weights_kernel"}
 
 
 @pytest.mark.parametrize("options", [{"H": 2048, "dtype": torch.float32}, {"H": 2051}], ids=["fp32", "unaligned"])

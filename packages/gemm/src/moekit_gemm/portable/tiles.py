@@ -21,7 +21,8 @@ class Tiles(NamedTuple):
 def choose_tiles(job: Job, card: Target) -> Tiles:
     stages = 2 if card.arch.startswith("gfx") else 3
     if job.x.itemsize == 4 or not _has_wide_loads(job):
-        return Tiles(64, 64, 16 if job.x.itemsize == 4 else 32, 4, stages)
+        shallow = job.x.itemsize == 4 and card.arch not in ("sm_86", "sm_89")  # where ptxas spills at that depth
+        return Tiles(64, 64, 16 if shallow else 32, 4, stages)
     if not job.over_rows and job.rows < 64 * job.b.shape[0]:
         return Tiles(64, 64 if job.weights is not None else 128, 64, 4, stages)
     if card.arch == "sm_90":  # wgmma reads its operands from shared memory, which leaves registers for a larger tile
