@@ -21,7 +21,8 @@ ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942
 
 def pytest(session: nox.Session, *args: str) -> None:
     """Arguments after `--` go to pytest. Each worker holds a copy of torch, and on a GPU its own share of memory."""
-    session.run("pytest", "--quiet", "--numprocesses=auto", "--maxprocesses=4", *args, *session.posargs)
+    workers = "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"
+    session.run("pytest", "--quiet", *workers, *args, *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session(tags=["full"])

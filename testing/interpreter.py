@@ -58,3 +58,20 @@ def repair():
     builder.create_fp_to_fp = rounding_fp_to_fp
     builder.get_bf16 = lambda self, value: encode(np.array([value]), tl.bfloat16)
     interpreter._patch_lang_tensor = patch_tensor_with_index
+    patch_once_per_launch()
+
+
+def patch_once_per_launch():
+    """The interpreter patches the whole language again at each call of a helper, which takes most of its time."""
+    patch_language, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(self, *args, **kwargs):
+        scopes.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

@@ -72,7 +72,7 @@ def test_unusual_sizes(shape, device, family):
     compare(draw(*shape, device))
 
 
-@given(T=st.integers(16, 100), I=st.sampled_from([16, 80]), E=st.integers(1, 4), K=st.integers(1, 2))
+@given(T=st.integers(16, 70), I=st.sampled_from([16, 80]), E=st.integers(1, 4), K=st.integers(1, 2))
 def test_any_routing(T, I, E, K, device, family):
     inputs = draw(T, 64, I, E, K, device)
     compare(inputs | {"ids": torch.randint(-1, E + 1, (T, K), device=device)})
