@@ -103,7 +103,7 @@ def _fits(sizes: tuple[int, ...], shape: tuple[int | str, ...]) -> bool:
 
 
 def check_int(name: str, value: int, low: int, high: int = 2**31 - 1) -> int:
-    """The argument `name` as a Python int, which is all that kernels take."""
+    """The argument `name` as a Python int, which is all that kernels take. Slots and rows are numbered in int32."""
     if not isinstance(value, int | Integral):
         raise TypeError(f"{name} must be an int, got {value!r}")
     if not low <= value <= high:
