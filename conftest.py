@@ -66,9 +66,8 @@ def family(request, device, monkeypatch):
     """Runs the test once on each family of GEMM kernels."""
     from moekit._runtime import target
 
-    if request.param == "portable":
-        monkeypatch.setenv("MOEKIT_TARGET", os.environ.get("MOEKIT_TARGET", "") + ",portable")
-    elif target(device).family != "hopper":
+    monkeypatch.setenv("MOEKIT_TARGET", f"{os.environ.get('MOEKIT_TARGET', '')},{request.param}")
+    if target(device).family != request.param:
         pytest.skip("needs a Hopper GPU")
     return request.param
 

@@ -1,4 +1,4 @@
-"""What every op needs around its kernels: the target, argument checks and the launch.
+"""What every op needs around its kernels: the target, and argument checks.
 
 Each package links to this file, so that it is written once and no package imports another.
 """
@@ -7,16 +7,11 @@ import functools
 import os
 from collections.abc import Collection
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 from torch.autograd import forward_ad
-from triton._C.libtriton import native_specialize_impl
-from triton.compiler import make_backend
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -41,23 +36,38 @@ class Target(NamedTuple):
     arch: str
     shared_memory: int
     multiprocessors: int
+    forced: bool = False  # the family was named, so it runs even where another would be faster
 
 
 def target(device: torch.device) -> Target:
     """The target for tensors on `device`.
 
-    The environment variable MOEKIT_TARGET overrides it with "portable", an architecture, or both, as in
+    The environment variable MOEKIT_TARGET overrides it with a family, an architecture, or both, as in
     "sm_90,portable". Naming an architecture sends CPU tensors to the kernels too, to be interpreted or only compiled.
     """
     return _target(device, os.environ.get("MOEKIT_TARGET", ""))
 
 
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether `tensor` goes to the kernels, and not to the references."""
+    return isinstance(tensor, Tensor) and target(tensor.device).family != "reference"
+
+
+def switches() -> tuple[str | None, bool]:
+    """The settings that change what an op launches."""
+    return os.environ.get("MOEKIT_TARGET"), allows_tf32()
+
+
+def allows_tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
 @functools.cache
 def _target(device: torch.device, override: str) -> Target:
     words = set(override.split(",")) - {""}
-    named = words - {"portable"}
+    named = words - {"hopper", "portable"}
     if len(named) > 1 or not named <= ARCHITECTURES.keys():
-        raise ValueError(f"MOEKIT_TARGET must be 'portable', one of {list(ARCHITECTURES)}, or both, got {override!r}")
+        raise ValueError(f"MOEKIT_TARGET takes 'hopper' or 'portable', and one of {[*ARCHITECTURES]}, got {override!r}")
     if named:
         (arch,) = named
         shared_memory, multiprocessors = ARCHITECTURES[arch]
@@ -72,7 +82,7 @@ def _target(device: torch.device, override: str) -> Target:
         raise ValueError(f"tensors must be on a CUDA or ROCm device or on the CPU, got {device}")
     # Not "sm_90 or later": compiling wgmma for any other architecture aborts the process.
     hopper = arch == "sm_90" and "portable" not in words
-    return Target("hopper" if hopper else "portable", arch, shared_memory, multiprocessors)
+    return Target("hopper" if hopper else "portable", arch, shared_memory, multiprocessors, words != named)
 
 
 def check(
@@ -125,10 +135,14 @@ def _span(tensor: Tensor) -> tuple[int, int]:
 def needs_grad(*tensors: Tensor | None) -> bool:
     """Whether autograd would record an op on these tensors. Ops skip their autograd node, and its cost, if not."""
     if forward_ad._current_level >= 0 and any(
-        t is not None and forward_ad.unpack_dual(t)[1] is not None for t in tensors
+        isinstance(t, Tensor) and forward_ad.unpack_dual(t)[1] is not None for t in tensors
     ):
         raise NotImplementedError("moekit's kernels have no forward-mode derivative")
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return False
 
 
 # Triton's own versions of these two are callable from kernels, which makes them ten times slower on the host.
@@ -138,69 +152,3 @@ def cdiv(a: int, b: int) -> int:
 
 def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
-
-
-@triton.jit
-def wait_for_inputs() -> None:
-    """Every kernel calls this before it touches memory. From Hopper on, `launch` starts it as the last one ends."""
-    if launches_overlap():
-        gdc_wait()
-
-
-@triton.jit
-def start_next_kernel() -> None:
-    """Only for short, light kernels: beside a large one, the next kernel's programs crowd on a few multiprocessors."""
-    if launches_overlap():
-        gdc_launch_dependents()
-
-
-@triton.constexpr_function
-def launches_overlap() -> bool:
-    return tl.target_info.cuda_capability_geq(9)
-
-
-_compiled: dict[tuple[Any, ...], Any] = {}
-
-
-def launch(
-    kernel: Any, programs: int, device: torch.device, *args: Any, descriptors: tuple[Any, ...] = (), **constants: Any
-) -> None:
-    """Run `kernel[(programs,)](*descriptors, *args, **constants)` on `device` and its current stream.
-
-    `constants` are the constexpr parameters, which come last, and compiler options such as `num_warps`. The grid has
-    one axis, because the other two stop at 65,535; an empty one launches nothing.
-    """
-    if programs == 0:
-        return
-    if device.type != "cuda":
-        kernel[(programs,)](*descriptors, *args, **constants, enable_fp_fusion=True)
-        return
-    index, previous = device.index, torch._C._cuda_getDevice()
-    torch._C._cuda_setDevice(index)  # even if unchanged: a new thread has no context until then
-    try:
-        # Triton's dispatch costs as much as the launch itself, so look the binary up by what it was specialised on.
-        key = (
-            kernel.fn,
-            index,
-            native_specialize_impl(_backend(index), args, False, True, True),
-            *constants.items(),
-            *[d and (d.base.dtype, *d.block_shape) for d in descriptors],
-        )
-        binary = _compiled.get(key)
-        if binary is None:
-            constants |= {"launch_pdl": True} if launches_overlap() else {}
-            _compiled[key] = kernel[(programs,)](*descriptors, *args, **constants, enable_fp_fusion=True)
-            return
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        compiled_in = (None,) * (len(kernel.params) - len(descriptors) - len(args))
-        header = (programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None)
-        binary.run(*header, *descriptors, *args, *compiled_in)
-    finally:
-        if previous != index:
-            torch._C._cuda_setDevice(previous)
-
-
-@functools.cache
-def _backend(index: int) -> Any:
-    """Triton's compiler backend for the current device, whose index this is."""
-    return make_backend(driver.active.get_current_target())

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moekit_gemm import grouped_mm, products
+from moekit_gemm.counters import offsets_of
 from moekit_gemm.gates import GATES
 from moekit_gemm.gather import Gather
 
@@ -29,6 +30,10 @@ def all_products(T, H, I, E=8, K=2, dtype=torch.bfloat16, transposed=False):
     products.weight_gradient(x, h, offsets, tokens, gate_up.mT)
 
 
+def products_among(binaries):
+    return [binary for binary in binaries if binary.name != "_zeros_kernel"]
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -39,21 +44,21 @@ def all_products(T, H, I, E=8, K=2, dtype=torch.bfloat16, transposed=False):
 )
 def test_products_use_the_tensor_cores(binaries, options):
     all_products(**options)
-    assert binaries
-    for binary in binaries:
+    assert len(products_among(binaries)) >= 6
+    for binary in products_among(binaries):
         assert re.search(r"mma\.sync|wgmma\.mma|tcgen05\.mma|v_mfma", binary.asm.get("ptx") or binary.asm["amdgcn"])
 
 
 def test_portable_tiles_for_few_rows(binaries, monkeypatch):
     monkeypatch.setenv("MOEKIT_TARGET", os.environ["MOEKIT_TARGET"] + ",portable")
     all_products(T=16, H=2048, I=768)
-    assert {binary.name for binary in binaries} == {"rows_kernel", "weights_kernel"}
+    assert {binary.name for binary in products_among(binaries)} == {"rows_kernel", "weights_kernel"}
 
 
 @pytest.mark.parametrize("options", [{"H": 2048, "dtype": torch.float32}, {"H": 2051}], ids=["fp32", "unaligned"])
 def test_other_inputs_take_the_portable_kernels(binaries, options):
     all_products(T=8192, I=768, **options)
-    assert {binary.name for binary in binaries} == {"rows_kernel", "weights_kernel"}
+    assert {binary.name for binary in products_among(binaries)} == {"rows_kernel", "weights_kernel"}
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -61,12 +66,17 @@ def test_decode_compiles_once_for_each_product(binaries, transposed):
     w = torch.empty(8, 2048, 2048, dtype=torch.bfloat16)
     w = w.mT if transposed else w
     for T in 1, 2, 16:
-        products.decode(w[0, :T].contiguous(), w, w[:, :1024], torch.empty(T, 8, dtype=torch.int64), GATES["swiglu"])
+        products.decode(w[0, :T].contiguous(), w, w[:, :, :1024], torch.empty(T, 8, dtype=torch.int64), GATES["swiglu"])
     assert len(binaries) == 2
 
 
 def test_a_new_batch_size_compiles_nothing(binaries):
     w, offsets = torch.empty(8, 512, 512, dtype=torch.bfloat16), torch.empty(9, dtype=torch.int32)
-    for rows in 1024, 1025, 5001:
+    for rows in 1024, 1025, 4001:
         grouped_mm(torch.empty(rows, 512, dtype=torch.bfloat16), w, offsets)
+    assert len(binaries) == 1
+
+
+def test_sizes_become_offsets_on_the_device(binaries):
+    offsets_of(torch.empty(8, dtype=torch.int64))
     assert len(binaries) == 1

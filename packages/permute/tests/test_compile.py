@@ -52,8 +52,9 @@ def test_unaligned_rows_fit_in_registers(binaries, H):
     run_every_layout(4096, H, 1 if H == 1 else 8, torch.float16)
 
 
-def test_a_new_batch_size_compiles_nothing(binaries):
-    run_every_layout(4096, 2880, 8, torch.bfloat16)
+def test_a_new_batch_size_compiles_nothing_beyond_two_size_classes(binaries):
+    for T in 2, 4096:
+        run_every_layout(T, 2880, 8, torch.bfloat16)
     count = len(binaries)
     for T in 1, 17, 1001:
         run_every_layout(T, 2880, 8, torch.bfloat16)

@@ -47,7 +47,7 @@ def test_e4m3_is_rounded_once(binaries):
     assert "e4m3x2.f16x2" not in binaries[0].asm.get("ptx", "")
 
 
-def test_a_new_batch_size_compiles_nothing(binaries):
-    for T in 1, 16, 1001:
+def test_a_new_batch_size_compiles_nothing_beyond_two_size_classes(binaries):
+    for T in 1, 16, 1001, 4096:
         reduce_fused(*arguments(T, 2048, 8))
-    assert len(binaries) == 1
+    assert len(binaries) == 2

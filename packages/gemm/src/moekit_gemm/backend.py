@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from . import ops, products, reference
-from ._runtime import FLOATS, INDICES, check, overlaps, target
+from ._replay import empty, replayed
+from ._runtime import FLOATS, INDICES, check, has_kernels, overlaps
+from .counters import offsets_of
 
 
 def gmm(
@@ -17,6 +19,19 @@ def gmm(
     `batch_sizes` [E] may be on the host, or on `a`'s device, where it is neither read back nor checked. Rows past the
     last group give zeros. `c`, if given, is overwritten and returned; it may be one of the inputs.
     """
+    if c is None:
+        return _gmm(a, b, batch_sizes, trans_a, trans_b, None)
+    for name, tensor in ("a", a), ("b", b), ("c", c):
+        check(name, tensor)
+    torch.autograd.graph.increment_version(c)
+    if not overlaps(c, a, b):
+        return _gmm(a, b, batch_sizes, trans_a, trans_b, c)
+    with torch.no_grad():
+        return c.copy_(_gmm(a, b, batch_sizes, trans_a, trans_b, torch.empty_like(c)))
+
+
+@replayed
+def _gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool, c: Tensor | None) -> Tensor:
     if trans_a and trans_b:
         raise ValueError("trans_a and trans_b cannot both be set")
     offsets = _offsets(a, batch_sizes)
@@ -28,15 +43,10 @@ def gmm(
         b = _weights(a, b, batch_sizes, trans_b)
         shape = a.shape[0], b.shape[2]
     if c is None:
-        c = a.new_empty(shape)
-    else:
-        check("c", c, shape, [a.dtype], a.device)
-        if overlaps(c, a, b):
-            with torch.no_grad():
-                return c.copy_(gmm(a, b, batch_sizes, trans_a))
-        torch.autograd.graph.increment_version(c)
+        c = empty(a, *shape)
+    check("c", c, shape, [a.dtype], a.device)
 
-    if target(a.device).family == "reference":
+    if not has_kernels(a):
         with torch.no_grad():
             return c.copy_((reference.grouped_weight_grad if trans_a else reference.grouped_mm)(a, b, offsets))
     if trans_a:
@@ -64,9 +74,7 @@ def _offsets(a: Tensor, batch_sizes: Tensor) -> Tensor:
         raise ValueError("batch_sizes must have at least one entry, got none")
     if not batch_sizes.is_cpu:
         check("batch_sizes", batch_sizes, device=a.device)
-        offsets = batch_sizes.new_zeros(batch_sizes.shape[0] + 1, dtype=torch.int64)
-        torch.cumsum(batch_sizes, 0, dtype=torch.int64, out=offsets[1:])
-        return offsets
+        return offsets_of(batch_sizes)
     sizes = batch_sizes.tolist()
     if min(sizes) < 0:
         raise ValueError(f"batch_sizes must not be negative, got {min(sizes)} for group {sizes.index(min(sizes))}")

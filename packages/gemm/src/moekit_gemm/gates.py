@@ -5,7 +5,8 @@ compiled away. It is handed its sigmoid, because the best one depends on the pre
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -13,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-class Gate(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Gate:
     reference: Callable[[Tensor, Tensor], Tensor]
     kernel: Any
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._runtime import cdiv
+from .counters import zeros
 from .gates import Gate
 from .gather import Gather
 
@@ -66,4 +67,4 @@ class Job(NamedTuple):
 
     def new_dweights(self, across: int) -> Tensor | None:
         """A share of each slot's gradient for every column of tiles. Slots in no row keep their zeros."""
-        return self.x.new_zeros(across, self.slot_count, dtype=torch.float32) if self.wants_dweights else None
+        return zeros(self.x, across, self.slot_count, dtype=torch.float32) if self.wants_dweights else None

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from . import gates, products, reference
-from ._runtime import FLOATS, INDICES, check, needs_grad, target
+from ._replay import empty, replayed
+from ._runtime import FLOATS, INDICES, check, has_kernels, needs_grad
 from .gather import Gather
 
 MAX_ROWS = 2**31 - 2**10  # the kernels number rows in 32 bits, and a tile reaches past the last
@@ -23,15 +24,10 @@ def grouped_mm(
     With `gather` [R], row r is `x[gather[r]]`, or zeros if `x` has no such row. With `gate="swiglu"`, the result is
     `silu(gate) * up` [R, out / 2], where `gate` is the first half of the product.
     """
-    check_operands(x, w, offsets, gather)
-    if gate is not None and w.shape[2] % 2:
-        raise ValueError(f"w must have an even number of columns for a gate, got {list(w.shape)}")
-    if target(x.device).family == "reference":
-        return reference.grouped_mm(x, w, offsets, gather=gather, gate=gate)
-    if needs_grad(x, w):
+    if needs_grad(x, w) and has_kernels(x):
         result, h = _GroupedMM.apply(x, w, offsets, gather, gate)
         return result if h is None else _Gated.apply(h, result, gate)
-    return _multiply(x, w, offsets, gather, gate, keep=False)[0]
+    return _multiply(x, w, offsets, gather, gate, False)[0]
 
 
 def grouped_weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, *, gather: Tensor | None = None) -> Tensor:
@@ -39,10 +35,6 @@ def grouped_weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, *, gather: Tenso
 
     `dy` is [R, out], and the other arguments are as for `grouped_mm`. A group with no rows gives zeros.
     """
-    check_rows(x, offsets, gather)
-    check("dy", dy, ((x if gather is None else gather).shape[0], "out"), [x.dtype], x.device)
-    if target(x.device).family == "reference":
-        return reference.grouped_weight_grad(x, dy, offsets, gather=gather)
     return _weight_grad(x, dy, offsets, gather, transposed=False)
 
 
@@ -57,16 +49,18 @@ def check_rows(x: Tensor, offsets: Tensor, gather: Tensor | None) -> None:
         raise ValueError(f"x and gather may have at most {MAX_ROWS} rows, got {rows}")
 
 
-def check_operands(x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None) -> None:
+@replayed
+def _multiply(
+    x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: str | None, keep: bool
+) -> tuple[Tensor, Tensor | None]:
     check_rows(x, offsets, gather)
     check("w", w, ("E", x.shape[1], "out"), [x.dtype], x.device)
     if offsets.shape[0] != w.shape[0] + 1:
         raise ValueError(f"offsets must have E + 1 = {w.shape[0] + 1} entries, got {offsets.shape[0]}")
-
-
-def _multiply(
-    x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: str | None, keep: bool
-) -> tuple[Tensor, Tensor | None]:
+    if gate is not None and w.shape[2] % 2:
+        raise ValueError(f"w must have an even number of columns for a gate, got {list(w.shape)}")
+    if not has_kernels(x):
+        return reference.grouped_mm(x, w, offsets, gather=gather, gate=gate), None
     operands = x, w, offsets.contiguous(), _gather(gather)
     if gate is None:
         return products.multiply(*operands, zero_spare_rows=True), None
@@ -74,10 +68,18 @@ def _multiply(
 
 
 def _weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, gather: Tensor | None, transposed: bool) -> Tensor:
-    if needs_grad(x, dy):
-        return _WeightGrad.apply(x, dy, offsets, gather, transposed)
+    run = _WeightGrad.apply if needs_grad(x, dy) and has_kernels(x) else _multiply_over_rows
+    return run(x, dy, offsets, gather, transposed)
+
+
+@replayed
+def _multiply_over_rows(x: Tensor, dy: Tensor, offsets: Tensor, gather: Tensor | None, transposed: bool) -> Tensor:
+    check_rows(x, offsets, gather)
+    check("dy", dy, ((x if gather is None else gather).shape[0], "out"), [x.dtype], x.device)
+    if not has_kernels(x):
+        return reference.grouped_weight_grad(x, dy, offsets, gather=gather)
     experts, inner, outer = offsets.shape[0] - 1, x.shape[1], dy.shape[1]
-    out = x.new_empty(experts, outer, inner).mT if transposed else x.new_empty(experts, inner, outer)
+    out = empty(x, experts, outer, inner).mT if transposed else empty(x, experts, inner, outer)
     return products.weight_gradient(x, dy, offsets.contiguous(), _gather(gather), out)
 
 
@@ -101,7 +103,7 @@ class _GroupedMM(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: str | None) -> Any:
-        result, h = _multiply(x, w, offsets, gather, gate, keep=True)
+        result, h = _multiply(x, w, offsets, gather, gate, True)
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, w, offsets, gather)
         ctx.count = x.shape[0]
         ctx.set_materialize_grads(False)
@@ -141,8 +143,9 @@ class _Gated(torch.autograd.Function):
 class _WeightGrad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dy: Tensor, offsets: Tensor, gather: Tensor | None, transposed: bool) -> Tensor:
+        result = _multiply_over_rows(x, dy, offsets, gather, transposed)
         ctx.save_for_backward(x, dy, offsets, gather)
-        return _weight_grad(x, dy, offsets, gather, transposed)
+        return result
 
     @staticmethod
     def backward(ctx: Any, w: Tensor) -> Any:

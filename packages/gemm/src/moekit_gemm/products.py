@@ -7,12 +7,16 @@ belong to no expert are never read, and unless asked for, not written.
 from torch import Tensor
 
 from . import hopper, portable
+from ._launch import rehearsal as rehearsal
+from ._replay import empty, replayed
 from ._runtime import target
 from .gates import Gate
 from .gather import Gather
 from .job import Job
+from .portable.decode import decodes as decodes
 
 
+@replayed
 def multiply(
     x: Tensor,
     w: Tensor,
@@ -28,6 +32,7 @@ def multiply(
     return out
 
 
+@replayed
 def multiply_and_gate(
     x: Tensor, w: Tensor, offsets: Tensor, gather: Gather | None, gate: Gate, keep: bool, zero_spare_rows: bool = False
 ) -> tuple[Tensor, Tensor | None]:
@@ -38,6 +43,7 @@ def multiply_and_gate(
     return a, h
 
 
+@replayed
 def gate_gradient(
     dy: Tensor,
     w: Tensor,
@@ -51,38 +57,34 @@ def gate_gradient(
     """Backward through `y = weight * gate(h) @ w[e].T`, with one of the contiguous `weights` for each slot.
 
     Returns those that are `wanted` of: the gradient of `h`; `weight * gate(h)`, from which that of `w` follows; and
-    the gradient of `weights`, flat and in fp32.
+    fp32 shares [any, slots] that add up to the gradient of `weights`.
     """
     dh = _new_rows(dy, gather, h.shape[1]) if wanted[0] else None
     weighted = _new_rows(dy, gather, w.shape[2]) if wanted[1] else None
-    shares = _run(Job(_dense(dy), w, offsets, gather, weighted, False, gate, h, dh, weights, wanted[2]))
-    return dh, weighted, None if shares is None else shares.sum(0)
+    return dh, weighted, _run(Job(_dense(dy), w, offsets, gather, weighted, False, gate, h, dh, weights, wanted[2]))
 
 
+@replayed
 def weight_gradient(x: Tensor, dy: Tensor, offsets: Tensor, gather: Gather | None, out: Tensor) -> Tensor:
     """`out[e] = rows.T @ dy[rows]`, which is zero for an expert with no rows."""
     _run(Job(_dense(x), _dense(dy), offsets, gather, out))
     return out
 
 
-def decodes(ids: Tensor) -> bool:
-    """Whether `decode` suits these ids [T, K]: no expert has more rows than a tile, unless a token names it twice."""
-    return ids.shape[0] <= 16 and ids.numel() <= portable.decode.MAX_SLOTS.value
-
-
+@replayed
 def decode(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
-    """`gate(x[token] @ gate_up[e]) @ down[e]` for each slot of a few tokens, and the row that each slot has, or -1."""
-    return portable.decode.run(x, gate_up, down, ids.contiguous(), gate, target(x.device))
+    """`gate(x[token] @ gate_up[e].T) @ down[e].T` for each slot, if `decodes(ids)`; and each slot's row, or -1."""
+    return portable.decode.run(x, gate_up.mT, down.mT, ids.contiguous(), gate, target(x.device))
 
 
 def _run(job: Job) -> Tensor | None:
     card = target(job.x.device)
-    family = hopper if card.family == "hopper" and hopper.takes(job) else portable
+    family = hopper if card.family == "hopper" and hopper.takes(job) and (card.forced or hopper.pays(job)) else portable
     return family.run(job, card)
 
 
 def _new_rows(x: Tensor, gather: Gather | None, width: int) -> Tensor:
-    return x.new_empty((gather.slots if gather else x).shape[0], width)
+    return empty(x, (gather.slots if gather else x).shape[0], width)
 
 
 def _dense(x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ._launch import launch, wait_for_inputs
 from ._move import COPYABLE, expand
 from ._rows import (
     as_bytes,
@@ -17,7 +18,7 @@ from ._rows import (
     strided,
     zero_rows,
 )
-from ._runtime import INDICES, cdiv, check, launch, target, wait_for_inputs
+from ._runtime import INDICES, cdiv, check, target
 
 
 def expand_to_fused(x: Tensor, token_topk_to_pos: Tensor, pos_to_expert: Tensor) -> Tensor:

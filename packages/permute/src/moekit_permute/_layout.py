@@ -11,7 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._runtime import INDICES, cdiv, check, check_int, launch, start_next_kernel, target, wait_for_inputs
+from ._launch import launch, start_next_kernel, wait_for_inputs
+from ._replay import empty, replayed
+from ._runtime import INDICES, cdiv, check, check_int, target
 
 # One place for each thread, so that the kernel's loads and stores agree on a layout.
 _BLOCK = 256
@@ -144,6 +146,7 @@ def _locate_kernel(
         tl.store(owners + rows, tl.where(taken, experts, -1), mask=rows < L)
 
 
+@replayed
 def locate(layout: Layout, L: int, find_padding: bool) -> tuple[Tensor, Tensor | None]:
     """The row of each slot [T, K], -1 if it is dropped; and the expert of each of the L rows, -1 if it is padding.
 
@@ -153,8 +156,8 @@ def locate(layout: Layout, L: int, find_padding: bool) -> tuple[Tensor, Tensor |
     N, E, device = indices.shape[0], bins.shape[0], indices.device
     if target(device).family == "reference":
         return locate_reference(layout), None
-    row_of_slot = indices.new_empty(N // top_k, top_k, dtype=torch.int32 if L < 2**31 else torch.int64)
-    owners = indices.new_empty(L, dtype=torch.int32) if find_padding and layout.has_padding else None
+    row_of_slot = empty(indices, N // top_k, top_k, dtype=torch.int32 if L < 2**31 else torch.int64)
+    owners = empty(indices, L, dtype=torch.int32) if find_padding and layout.has_padding else None
     lists = [t if t is None else t.contiguous() for t in (indices, bins if layout.has_padding else None, padded_bins)]
     programs = cdiv(N, _BLOCK) + (0 if owners is None else cdiv(L, _BLOCK))
     arguments = *lists, row_of_slot, owners, capacity or 0, N, L, E

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._layout import Layout, count_rows, locate
+from ._replay import empty, replayed
 from ._rows import SUMMABLE, copy_rows, sum_rows, sum_rows_backward
 from ._runtime import FLOATS, INDICES, check, needs_grad
 
@@ -46,12 +47,14 @@ def _autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(kind)) if casts else tensor
 
 
+@replayed
 def _expand(x: Tensor, row_of_slot: Tensor, owners: Tensor | None, L: int) -> Tensor:
-    out = x.new_empty(L, x.shape[1])
+    out = empty(x, L, x.shape[1])
     copy_rows(x, row_of_slot, owners, out)
     return out
 
 
+@replayed
 def _scatter(y: Tensor, weights: Tensor | None, row_of_slot: Tensor) -> Tensor:
     return sum_rows(y, row_of_slot, weights, round_products=weights is not None)
 

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from ._launch import launch, wait_for_inputs
+from ._replay import empty, replayed
 from ._rows import SUMMABLE, at, is_filled, strided, sum_rows, sum_rows_backward
-from ._runtime import FLOATS, INDICES, cdiv, check, launch, needs_grad, overlaps, target, wait_for_inputs
+from ._runtime import FLOATS, INDICES, cdiv, check, needs_grad, overlaps, target
 
 
 def reduce_fused(
@@ -41,6 +43,48 @@ def reduce_fused(
         raise ValueError(f"x must be a tensor or a pair (x, x_sf), got a tuple of {len(x)}")
     y, row_scales = x if isinstance(x, tuple) else (x, None)
     weights, row_of_slot = topk_weights, token_topk_to_pos
+    arguments = y, weights, row_of_slot, row_scales, fp8_format, sf
+    if not fp8_format and needs_grad(y, weights, row_scales, out):
+        _check(*arguments, out)
+        if out is not None:
+            raise ValueError("out must be None when an argument requires a gradient, got a tensor")
+        if row_scales is not None:
+            weights = _scale_weights(weights, row_scales, row_of_slot, y.dtype)
+        return _Reduce.apply(y, weights, row_of_slot)
+    if out is not None:
+        _check(*arguments, out)
+        if overlaps(out, y, weights, row_of_slot, row_scales, sf):
+            return out.copy_(_reduce(*arguments, None))
+        torch.autograd.graph.increment_version(out)  # or a graph that saved it would not notice the overwrite
+    return _reduce(*arguments, out)
+
+
+@replayed
+def _reduce(
+    y: Tensor,
+    weights: Tensor | None,
+    row_of_slot: Tensor,
+    row_scales: Tensor | None,
+    fp8_format: str,
+    sf: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    dtype = _check(y, weights, row_of_slot, row_scales, fp8_format, sf, out)
+    if out is None:
+        out = empty(y, row_of_slot.shape[0], y.shape[1], dtype=dtype)
+    return sum_rows(y, row_of_slot, weights, out, None if row_scales is None else row_scales.contiguous(), sf)
+
+
+def _check(
+    y: Tensor,
+    weights: Tensor | None,
+    row_of_slot: Tensor,
+    row_scales: Tensor | None,
+    fp8_format: str,
+    sf: Tensor | None,
+    out: Tensor | None,
+) -> torch.dtype:
+    """Returns the result's dtype."""
     if fp8_format not in ("", "e4m3"):
         raise ValueError(f"fp8_format must be '' or 'e4m3', got {fp8_format!r}")
     check("x", y, ("L", "H"), FLOATS if fp8_format else SUMMABLE)
@@ -51,27 +95,13 @@ def reduce_fused(
         check("topk_weights", weights, (T, K), SUMMABLE, device)
     if row_scales is not None:
         check("x_sf", row_scales, (L,), (torch.float32,), device)
-        row_scales = row_scales.contiguous()
     if sf is not None:
         if not fp8_format:
             raise ValueError("sf must be None unless fp8_format is 'e4m3', got fp8_format=''")
         check("sf", sf, (1,), (torch.float32,), device)
     if out is not None:
         check("out", out, (T, H), (dtype,), device)
-
-    if not fp8_format and needs_grad(y, weights, row_scales, out):
-        if out is not None:
-            raise ValueError("out must be None when an argument requires a gradient, got a tensor")
-        if row_scales is not None:
-            weights = _scale_weights(weights, row_scales, row_of_slot, y.dtype)
-        return _Reduce.apply(y, weights, row_of_slot)
-    if out is None:
-        out = y.new_empty(T, H, dtype=dtype)
-    elif overlaps(out, y, weights, row_of_slot, row_scales, sf):
-        return out.copy_(reduce_fused(x, weights, row_of_slot, fp8_format, sf))
-    else:
-        torch.autograd.graph.increment_version(out)  # or a graph that saved it would not notice the overwrite
-    return sum_rows(y, row_of_slot, weights, out, row_scales, sf)
+    return dtype
 
 
 def _scale_weights(weights: Tensor | None, row_scales: Tensor, row_of_slot: Tensor, dtype: torch.dtype) -> Tensor:
@@ -108,7 +138,7 @@ class _Reduce(torch.autograd.Function):
     def forward(ctx: Any, y: Tensor, weights: Tensor | None, row_of_slot: Tensor) -> Tensor:
         ctx.save_for_backward(row_of_slot, weights, y if ctx.needs_input_grad[1] else None)
         ctx.L = len(y) if ctx.needs_input_grad[0] else None
-        return sum_rows(y, row_of_slot, weights)
+        return _reduce(y, weights, row_of_slot, None, "", None, None)
 
     @staticmethod
     @once_differentiable

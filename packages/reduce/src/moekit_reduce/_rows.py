@@ -14,7 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._runtime import FLOATS, cdiv, launch, launches_overlap, next_power_of_2, target, wait_for_inputs
+from ._launch import launch, launches_overlap, wait_for_inputs
+from ._replay import empty, replayed
+from ._runtime import FLOATS, cdiv, next_power_of_2, target
 
 SUMMABLE = (*FLOATS, torch.float64)
 
@@ -32,6 +34,10 @@ class Tile(NamedTuple):
     def constants(self, K: int) -> dict[str, Any]:
         slots = max(next_power_of_2(K), LANES.value)
         return {"COLUMNS": self.columns, "DEPTH": self.depth, "SLOTS": slots, "num_warps": self.warps}
+
+
+# Too few to keep memory busy, so what counts is how often a program waits for it.
+_FEW_TOKENS = Tile(columns=256, depth=8, warps=1)
 
 
 @functools.cache
@@ -334,11 +340,11 @@ def sum_rows(
     """
     (T, K), (L, H), device = row_of_slot.shape, y.shape, y.device
     if out is None:
-        out = y.new_empty(T, H)
-    family, arch, _, _ = target(device)
+        out = empty(y, T, H)
+    family, arch, *_ = target(device)
     if family == "reference":
         return sum_rows_reference(y, row_of_slot, weights, out, row_scales, scale, round_products)
-    tile = sum_tile(H, y.itemsize)
+    tile = sum_tile(H, y.itemsize) if T * H > 2**19 else _FEW_TOKENS
     destination = as_bytes(out) if out.itemsize == 1 and not _casts_to_e4m3(arch) else out
     matrices = strided(y), strided(row_of_slot), strided(weights), strided(destination)
     arguments = *matrices, row_scales, scale, T, K, L, H
@@ -366,7 +372,7 @@ def copy_rows(
     `owners` [L], contiguous, is negative at the rows of `out` that no slot names, which become zero. It is None if
     there are no such rows. The dot product of an empty slot is zero.
     """
-    family, arch, _, _ = target(x.device)
+    family, arch, *_ = target(x.device)
     if family == "reference":
         return copy_rows_reference(x, row_of_slot, out, weights, y, dots)
     (T, K), L, H = row_of_slot.shape, _count_rows(out, y), x.shape[1]
@@ -386,11 +392,12 @@ def _count_rows(*matrices: Tensor | None) -> int:
     return next(matrix.shape[0] for matrix in matrices if matrix is not None)
 
 
+@replayed
 def sum_rows_backward(
     dout: Tensor, row_of_slot: Tensor, owners: Tensor | None, weights: Tensor | None, y: Tensor | None, L: int | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of a weighted sum, in one pass: the rows' if their count `L` is given, the weights' if `y` is."""
-    dy = None if L is None else dout.new_empty(L, dout.shape[1])
-    dweights = None if y is None or weights is None else weights.new_empty(weights.shape)
+    dy = None if L is None else empty(dout, L, dout.shape[1])
+    dweights = None if y is None or weights is None else empty(weights, *weights.shape)
     copy_rows(dout, row_of_slot, owners, dy, weights, y, dweights)
     return dy, dweights

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ._checks import MAX_EXPERTS
+from ._replay import replayed
 from ._runtime import INDICES, check, check_int, target
 from ._sort import Plan, counting_sort
 
@@ -23,6 +24,7 @@ def plan_reference(ids: Tensor, num_experts: int) -> Plan:
     )
 
 
+@replayed
 def plan(ids: Tensor, num_experts: int) -> Plan:
     """Sort the slots of `ids` (int16, int32 or int64, of any shape) by expert, keeping their order within each.
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._plan import plan_reference
+from ._replay import replayed
 from ._router import GroupScore, Router, Score, checked_router, top_k_reference
 from ._runtime import FLOATS, INDICES, check, check_int, needs_grad, target
 from ._sort import Plan
@@ -28,6 +29,7 @@ def run_reference(
     return weights, ids, plan
 
 
+@replayed
 def _launch(logits: Tensor, router: Router, bias: Tensor | None, given: Tensor | None, form: Form) -> tuple[Any, ...]:
     if form == "top_k":
         return top_k_forward(logits, router, bias, given)

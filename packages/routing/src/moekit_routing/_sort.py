@@ -13,7 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ._bitonic import bitonic_sort, log2, padded
-from ._runtime import cdiv, launch, wait_for_inputs
+from ._launch import launch, wait_for_inputs
+from ._replay import empty
+from ._runtime import cdiv
 from ._tiles import SortTile, bins, scan_tile, sort_tile
 
 
@@ -196,16 +198,13 @@ def _place_kernel(
 
 
 def empty_plan(ids: Tensor, E: int) -> Plan:
-    counts = ids.new_empty(E, dtype=torch.int32)
-    return Plan(
-        counts, counts.new_empty(E + 1), counts.new_empty(ids.numel()), torch.empty_like(ids, dtype=torch.int32)
-    )
+    return Plan(*(empty(ids, *shape, dtype=torch.int32) for shape in ([E], [E + 1], [ids.numel()], ids.shape)))
 
 
 def count(ids: Tensor, N: int, E: int, tile: SortTile, shift: int | None = None, sequences: int = 1) -> Tensor:
     """The table [sequences * tiles, E] of contiguous `ids`."""
     tiles = sequences * cdiv(N, tile.slots)
-    table = ids.new_empty(tiles, E, dtype=torch.int32)
+    table = empty(ids, tiles, E, dtype=torch.int32)
     args = (ids, N, shift, table)
     launch(_count_kernel, tiles, ids.device, *args, E=E, BINS=bins(E), TILE=tile.slots, num_warps=tile.warps)
     return table

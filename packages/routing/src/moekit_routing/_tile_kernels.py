@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ._launch import launch, wait_for_inputs
 from ._plan import plan
-from ._runtime import INDICES, cdiv, check, check_int, launch, target, wait_for_inputs
+from ._replay import empty, replayed
+from ._runtime import INDICES, cdiv, check, check_int, target
 from ._search import find_run
 from ._sort import Plan
 from ._tiles import bins
@@ -75,9 +77,10 @@ def _align_kernel(
         tl.store(ranges[2] + e, ends - starts, mask=e < E)
 
 
+@replayed
 def _align(rows: Plan, length: int, enough: int, alignment: int) -> tuple[Tensor, ...]:
     counts, E, K = rows.counts, rows.counts.numel(), max(rows.row_of_slot.shape[1], 1)
-    maps, ranges = (tuple(counts.new_empty(size) for _ in range(3)) for size in (length, E))
+    maps, ranges = (tuple(empty(counts, size) for _ in range(3)) for size in (length, E))
     programs, args = cdiv(max(length, enough, 1), 512), (rows, maps, ranges, length)
     launch(_align_kernel, programs, counts.device, *args, K=K, ALIGNMENT=alignment, E=E, BINS=bins(E), BLOCK=512)
     return *maps, rows.row_of_slot, *ranges

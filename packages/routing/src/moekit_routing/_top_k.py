@@ -6,9 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ._bitonic import padded
+from ._launch import launch, wait_for_inputs
 from ._logits import expert_at, load_bias, load_logits, store_logits, token_at
+from ._replay import empty, replayed
 from ._router import EPSILON, Router
-from ._runtime import cdiv, launch, wait_for_inputs
+from ._runtime import cdiv
 from ._select import select
 from ._sort import Plan, count_tile, counting_sort, empty_plan, load_tile, place, plan_lone_tile
 from ._tiles import TokenTile, bins, route_tiles, token_tile
@@ -173,8 +175,8 @@ def _launch_top_k(
 
 
 def _empty_outputs(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    weights = logits.new_empty(*logits.shape[:-1], k, dtype=torch.float32)
-    return weights, torch.empty_like(weights, dtype=torch.int32)
+    weights = empty(logits, *logits.shape[:-1], k, dtype=torch.float32)
+    return weights, empty(logits, *weights.shape, dtype=torch.int32)
 
 
 def _tile(logits: Tensor, router: Router, bias: Tensor | None) -> TokenTile:
@@ -194,13 +196,13 @@ def route_forward(
     """Weights, ids and their plan. If `by_row`, the weights are flat, in row order, and of the logits' dtype."""
     T, E = logits.numel() // router.E, router.E
     weights, ids = outputs = _empty_outputs(logits, router.k)
-    gates = logits.new_empty(T * router.k) if by_row else None
+    gates = empty(logits, T * router.k) if by_row else None
     tile, sort_tile = route_tiles(T, router, logits.itemsize, bias is not None)
     if sort_tile is None:
         _launch_top_k(logits, router, bias, given, tile, outputs)
         plan = counting_sort(ids, E, weights, gates)
     elif T > tile.tokens:
-        table = ids.new_empty(cdiv(T, tile.tokens), E)
+        table = empty(ids, cdiv(T, tile.tokens), E)
         _launch_top_k(logits, router, bias, given, tile, outputs, table)
         plan = place(ids, table, sort_tile, weights, gates)
     else:
@@ -209,11 +211,12 @@ def route_forward(
     return (weights if gates is None else gates), ids, plan
 
 
+@replayed
 def top_k_backward(
     logits: Tensor, router: Router, ids: Tensor, dweights: Tensor, row_of_slot: Tensor | None, repeats: bool
 ) -> Tensor:
     """The gradient of the logits. `repeats` says that a token may name an expert twice."""
-    dlogits, T, tile = torch.empty_like(logits), logits.numel() // router.E, _tile(logits, router, None)
+    dlogits, T, tile = empty(logits, *logits.shape), logits.numel() // router.E, _tile(logits, router, None)
     args = (logits, ids, dweights, row_of_slot, dlogits, T)
     programs = cdiv(T, tile.tokens)
     launch(

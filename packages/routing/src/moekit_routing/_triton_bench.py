@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ._checks import MAX_EXPERTS
+from ._launch import launch, wait_for_inputs
+from ._replay import empty, replayed
 from ._route import run, run_reference
 from ._router import Router, checked_router
-from ._runtime import FLOATS, INDICES, cdiv, check, check_int, launch, target, wait_for_inputs
+from ._runtime import FLOATS, INDICES, cdiv, check, check_int, target
 from ._search import find_run
 from ._sort import Plan
 from ._tiles import bins
@@ -123,6 +125,15 @@ def _metadata_kernel(
         tl.store(buffer + 2 * E + 2 + e, ends, mask=e < E)
 
 
+@replayed
+def _metadata(counts: Tensor, most_tiles: int, block_m: int) -> Tensor:
+    E = counts.shape[0]
+    buffer = empty(counts, 3 * E + 2 + most_tiles, dtype=torch.int32)
+    programs, args = max(cdiv(most_tiles, 128), 1), (counts.contiguous(), buffer, most_tiles)
+    launch(_metadata_kernel, programs, counts.device, *args, BLOCK_M=block_m, E=E, BINS=bins(E), BLOCK=128)
+    return buffer
+
+
 def compute_metadata(routing_data: RoutingData, n_rows: int, block_m: int) -> ExptData:
     """Cut each expert's rows, `n_rows` at most in all, into tiles of `block_m`."""
     counts, E = routing_data.expt_hist, routing_data.n_expts_tot
@@ -136,8 +147,6 @@ def compute_metadata(routing_data: RoutingData, n_rows: int, block_m: int) -> Ex
     if target(counts.device).family == "reference":
         buffer = metadata_reference(counts, most_tiles, block_m)
     else:
-        buffer = counts.new_empty(3 * E + 2 + most_tiles, dtype=torch.int32)
-        programs, args = max(cdiv(most_tiles, 128), 1), (counts.contiguous(), buffer, most_tiles)
-        launch(_metadata_kernel, programs, counts.device, *args, BLOCK_M=block_m, E=E, BINS=bins(E), BLOCK=128)
+        buffer = _metadata(counts, most_tiles, block_m)
     hist, offs, _, blocks = buffer.split_with_sizes((E, E + 1, E + 1, most_tiles))
     return ExptData(hist, offs, buffer[3 * E + 1], blocks, buffer)

@@ -9,7 +9,9 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .._runtime import Target, cdiv, launch, wait_for_inputs
+from .._launch import launch, wait_for_inputs
+from .._runtime import Target, cdiv
+from ..counters import zeros
 from ..job import Job
 from ..schedule import Groups
 from .blocks import addressable, describe_experts, describe_rows
@@ -90,6 +92,12 @@ def takes(job: Job) -> bool:
     )
 
 
+def pays(job: Job) -> bool:
+    """Whether the job lasts longer than the host takes to encode its descriptors."""
+    _, inner, outer = job.experts.shape
+    return max(job.rows, 256 * min(job.rows, len(job.experts))) * inner * outer > 2**32
+
+
 def run(job: Job, card: Target) -> Tensor | None:
     x, w, gather = job.x, job.experts, job.gather
     transposed, parts = w.stride(2) != 1, 2 if job.gated else 1
@@ -102,7 +110,7 @@ def run(job: Job, card: Target) -> Tensor | None:
     tiles = job.tiles_down(192) * across
     dweights = job.new_dweights(2 * across)
     # Tiles differ in cost, so programs draw them from a counter. For a few tiles, zeroing one costs more than it saves.
-    tickets = torch.zeros(1, dtype=torch.int32, device=x.device) if tiles > 4 * card.multiprocessors else None
+    tickets = zeros(x, 1, dtype=torch.int32) if tiles > 4 * card.multiprocessors else None
     launch(
         _hopper_kernel,
         min(tiles, card.multiprocessors),

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from .._runtime import Target, cdiv, launch
+from .._launch import launch
+from .._runtime import Target, cdiv
 from ..job import Job
 from . import decode as decode
 from .kernels import rows_kernel, weights_kernel

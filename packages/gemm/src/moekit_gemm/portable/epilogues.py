@@ -54,7 +54,7 @@ def gate_gradient(
     else:
         n = first + tl.arange(0, da.shape[1])
         inside = present[:, None] & (n < width)[None, :]
-        in_h = m.to(tl.int64)[:, None] * (2 * width) + n[None, :]
+        in_h = pointers(0, m, n, (2 * width, 1))
         gate, up = tl.load(h + in_h, inside, other=0), tl.load(h + in_h + width, inside, other=0)
         a, by_gate, by_up = GATE(gate.to(tl.float32), up.to(tl.float32), _sigmoid)
         d = da * unit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .._runtime import wait_for_inputs
+from .._launch import wait_for_inputs
 from ..gather import existing, read_slots, slots_of, tokens_of
 from ..headroom import row_units
 from ..schedule import Groups, row_tile, weight_tile

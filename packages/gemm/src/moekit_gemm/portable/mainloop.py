@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._runtime import allows_tf32
+
 
 class _Matrix(NamedTuple):
     data: Tensor
@@ -18,7 +20,7 @@ def matrix(tensor: Tensor | None) -> _Matrix | None:
 
 
 def precision(x: Tensor) -> str:
-    return "tf32" if x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if x.dtype == torch.float32 and allows_tf32() else "ieee"
 
 
 @triton.jit

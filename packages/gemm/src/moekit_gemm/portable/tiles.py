@@ -7,6 +7,8 @@ from torch import Tensor
 from .._runtime import Target
 from ..job import Job
 
+DECODE_ROWS = 16  # the least that tensor cores take
+
 
 class Tiles(NamedTuple):
     """An M x N tile of the result, summed DEPTH terms at a time."""
@@ -34,8 +36,8 @@ def decode_tiles(w: Tensor, card: Target) -> Tiles:
     """Narrow, so that one token's few experts still occupy every multiprocessor."""
     stages = 2 if card.arch.startswith("gfx") else 4
     if w.stride(1) == 1:
-        return Tiles(16, 32, 256 // w.itemsize, 2, stages)
-    return Tiles(16, 64, 128 // w.itemsize, 2, stages)
+        return Tiles(DECODE_ROWS, 32, 256 // w.itemsize, 2, stages)
+    return Tiles(DECODE_ROWS, 64, 128 // w.itemsize, 2, stages)
 
 
 def _has_wide_loads(job: Job) -> bool:

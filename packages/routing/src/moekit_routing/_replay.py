@@ -1,0 +1,1 @@
+../../../../src/moekit/_replay.py

@@ -1,0 +1,100 @@
+"""Starts kernels, each as the one before it ends. Each package links to this file."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton._C.libtriton import native_specialize_impl
+from triton.compiler import make_backend
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime import driver
+
+from ._replay import current, rehearsing, setting
+
+
+@triton.jit
+def wait_for_inputs() -> None:
+    """Every kernel calls this before it touches memory. From Hopper on, `launch` starts it as the last one ends."""
+    if launches_overlap():
+        gdc_wait()
+
+
+@triton.jit
+def start_next_kernel() -> None:
+    """Only for short, light kernels: beside a large one, the next kernel's programs crowd on a few multiprocessors."""
+    if launches_overlap():
+        gdc_launch_dependents()
+
+
+@triton.constexpr_function
+def launches_overlap() -> bool:
+    return tl.target_info.cuda_capability_geq(9)
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Inside, this package's launches run nothing, and the kernels that they lack are compiled side by side."""
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads), setting(rehearsing, True):
+        yield
+
+
+_binaries: dict[tuple[Any, ...], Any] = {}
+
+
+def launch(
+    kernel: Any, programs: int, device: torch.device, *args: Any, descriptors: tuple[Any, ...] = (), **constants: Any
+) -> None:
+    """Run `kernel[(programs,)](*descriptors, *args, **constants)` on `device` and its current stream.
+
+    `constants` are the constexpr parameters, which come last, and compiler options such as `num_warps`. The grid has
+    one axis, because the other two stop at 65,535; an empty one launches nothing.
+    """
+    if programs == 0:
+        return
+    constants["enable_fp_fusion"] = True
+    if device.type != "cuda":
+        start, args = functools.partial(kernel[(programs,)], **constants), (*descriptors, *args)
+    else:
+        # Triton's dispatch costs as much as the launch itself, so look the binary up by what it was specialised on.
+        key = (
+            kernel.fn,
+            device.index,
+            native_specialize_impl(_backend(device.index), args, False, True, True),
+            *constants.items(),
+            *[d and (d.base.dtype, *d.block_shape) for d in descriptors],
+        )
+        if key not in _binaries:
+            with torch.cuda.device(device):
+                constants |= {"launch_pdl": True} if launches_overlap() else {}
+                binary = kernel.warmup(*descriptors, *args, grid=(programs,), **constants)
+                if rehearsing.get():
+                    return
+                binary = binary.result() if isinstance(binary, triton.FutureKernel) else binary
+                _binaries[key] = binary.run, binary.function, binary.packed_metadata, binary
+        start = functools.partial(_start, *_binaries[key][:3], programs, device.index)
+        args = (*descriptors, *args, *[None] * (len(kernel.params) - len(descriptors) - len(args)))
+    if recording := current.get():
+        recording.launches.append((start, *args))
+    if not rehearsing.get():
+        start(*args)
+
+
+def _start(run: Any, function: int, metadata: Any, programs: int, index: int, *args: Any) -> None:
+    previous = torch._C._cuda_getDevice()
+    torch._C._cuda_setDevice(index)  # even if unchanged: a new thread has no context until then
+    try:
+        run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), function, metadata, None, None, None, *args)
+    finally:
+        if previous != index:
+            torch._C._cuda_setDevice(previous)
+
+
+@functools.cache
+def _backend(index: int) -> Any:
+    with torch.cuda.device(index):
+        return make_backend(driver.active.get_current_target())

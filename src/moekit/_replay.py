@@ -1,0 +1,179 @@
+"""Takes an op's Python out of all but its first calls on tensors of one description. Each package links to this file.
+
+What an op checks, allocates and launches follows from its tensors' shapes, strides and dtypes. So that is worked out
+once and kept as a recipe, which holds no tensor and no address.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from operator import itemgetter
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from ._runtime import has_kernels, switches
+
+_MOST_RECIPES = 2048  # of one function; about 3 KB each
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Recording(NamedTuple):
+    """What a function has done so far. A launch is a callable and its arguments."""
+
+    buffers: list[Tensor]
+    launches: list[tuple[Any, ...]]
+
+
+current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+rehearsing = ContextVar("rehearsing", default=False)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty`, in a way that a recipe can repeat."""
+    buffer = like.new_empty(shape, dtype=dtype)
+    if recording := current.get():
+        recording.buffers.append(buffer)
+    return buffer
+
+
+def replayed(function: Callable[P, R]) -> Callable[P, R]:
+    """Follow a recipe in place of `function`, from its third call on like arguments.
+
+    What `function` does must not depend on its tensors' values or addresses, or on autograd's state. It must write to
+    its arguments, and to what it has from `empty`, by `launch` alone. If it launches on any other tensor, such as a
+    contiguous copy, or returns one, it gets no recipe and just runs every time.
+    """
+    recipes: dict[tuple[Any, ...], _Recipe | str] = {}
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        tensors: list[Tensor] = []
+        key = switches(), _describe((*args, *kwargs.items()) if kwargs else args, tensors)
+        try:
+            recipe = recipes.get(key)
+        except TypeError:  # an argument of the wrong type, which the function's checks will name
+            return function(*args, **kwargs)
+        if recipe == "none" or current.get() or rehearsing.get():
+            return function(*args, **kwargs)
+        if isinstance(recipe, _Recipe):
+            return recipe.follow(tensors)
+        if recipe is None:  # many token counts come only once, and are not worth a recipe
+            result = function(*args, **kwargs)
+            if len(recipes) >= _MOST_RECIPES:
+                recipes.clear()
+            recipes[key] = "due" if has_kernels(tensors[0]) else "none"
+            return result
+        with setting(current, recording := Recording([], [])):
+            result = function(*args, **kwargs)
+        try:
+            recipes[key] = _Writer(tensors, recording).recipe(result)
+        except LookupError:
+            recipes[key] = "none"
+        return result
+
+    return run
+
+
+def _describe(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
+    """All that a recipe may depend on. The tensors among `args` are added to `tensors`."""
+    key: list[Any] = []
+    for arg in args:
+        if arg is None:
+            key.append(None)
+        elif isinstance(arg, Tensor):
+            tensors.append(arg)
+            key += arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() % 16
+        else:
+            key += type(arg), _describe(arg, tensors) if isinstance(arg, tuple) else arg
+    return tuple(key)
+
+
+class _Recipe(NamedTuple):
+    """A straight-line program over a list of values: the inputs and buffers, their addresses, and the `rest`.
+
+    Each step picks some of the values, calls a function on them, and puts the result in its own place among them.
+    """
+
+    buffers: list[tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]]
+    rest: list[Any]
+    steps: list[tuple[int, Callable[..., Any], Callable[..., Any]]]
+    result: int
+
+    def follow(self, tensors: list[Tensor]) -> Any:
+        for shape, strides, dtype, device in self.buffers:
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        values = [*tensors, *map(Tensor.data_ptr, tensors), *self.rest]
+        for place, function, pick in self.steps:
+            values[place] = function(*pick(values))
+        return values[self.result]
+
+
+class _Writer:
+    """Turns a recording into a recipe. Each other method returns the place at which the recipe will have a value."""
+
+    def __init__(self, inputs: list[Tensor], recording: Recording) -> None:
+        self.tensors, self.recording = inputs + recording.buffers, recording
+        self.rest: list[Any] = []
+        self.steps: list[tuple[int, Callable[..., Any], Callable[..., Any]]] = []
+
+    def recipe(self, result: Any) -> _Recipe:
+        for start, *args in self.recording.launches:
+            self.step(start, *(self.rebuild(arg, self.address) for arg in args))
+        buffers = [(t.shape, t.stride(), t.dtype, t.device) for t in self.recording.buffers]
+        return _Recipe(buffers, self.rest, self.steps, self.rebuild(result, self.view))
+
+    def rebuild(self, value: Any, leaf: Callable[[Tensor], int]) -> int:
+        if isinstance(value, Tensor):
+            return leaf(value)
+        if isinstance(getattr(value, "base", None), Tensor):  # a TMA descriptor, which Triton encodes at each launch
+            fields = (self.constant(getattr(value, field.name)) for field in dataclasses.fields(value)[1:])
+            return self.step(type(value), self.origin(value.base), *fields)
+        if isinstance(value, tuple) and any(isinstance(item, Tensor | tuple) for item in value):
+            return self.step(_pack if type(value) is tuple else type(value), *(self.rebuild(v, leaf) for v in value))
+        return self.constant(value)
+
+    def origin(self, tensor: Tensor) -> int:
+        """Raises LookupError unless exactly one input or buffer starts where `tensor` does, with its dtype."""
+        start = tensor.data_ptr()
+        found = [i for i, other in enumerate(self.tensors) if other.data_ptr() == start]
+        if len(found) != 1 or self.tensors[found[0]].dtype != tensor.dtype:
+            raise LookupError
+        return found[0]
+
+    def address(self, tensor: Tensor) -> int:
+        """Triton takes addresses faster than tensors, though its interpreter does not take them at all."""
+        return self.origin(tensor) + (len(self.tensors) if tensor.is_cuda else 0)
+
+    def view(self, tensor: Tensor) -> int:
+        origin = self.origin(tensor)
+        if tensor is self.tensors[origin]:
+            return origin
+        return self.step(Tensor.as_strided, origin, self.constant(tensor.shape), self.constant(tensor.stride()))
+
+    def constant(self, value: Any) -> int:
+        self.rest.append(value)
+        return 2 * len(self.tensors) + len(self.rest) - 1
+
+    def step(self, function: Callable[..., Any], *places: int) -> int:
+        pick = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+        self.steps.append((place := self.constant(None), function, pick))
+        return place
+
+
+def _pack(*items: Any) -> tuple[Any, ...]:
+    return items
