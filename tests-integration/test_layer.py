@@ -82,13 +82,15 @@ def test_any_routing(T, I, E, K, device, family):
     ("shape", "dtype", "transposed"),
     [
         ((1, 272, 48, 8, 4), torch.bfloat16, False),
-        ((16, 80, 40, 2, 3), torch.float16, True),  # one expert has more rows than a tile
+        ((16, 80, 40, 2, 3), torch.float16, True),  # every token names an expert twice
+        ((33, 48, 32, 70, 2), torch.bfloat16, False),
+        ((64, 48, 32, 5, 3), torch.bfloat16, True),
         ((5, 33, 7, 3, 2), torch.float32, False),
     ],
     ids=str,
 )
 def test_a_few_tokens_need_no_plan(shape, dtype, transposed, device, monkeypatch):
-    monkeypatch.setattr(moekit.layer, "plan", None)
+    monkeypatch.setattr(moekit.steps, "plan", None)
     inputs = draw(*shape, device, dtype)
     inputs["ids"][0, 1], inputs["weights"][0, 1] = -1, torch.nan
     inputs["ids"][-1, 0] = 2**32

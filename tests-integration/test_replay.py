@@ -1,11 +1,13 @@
 """From its third call on like tensors an op follows a recipe, which must do just what the op's own code would."""
 
+import functools
 import gc
 import weakref
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moekit
 import moekit_gemm
@@ -74,7 +76,7 @@ def moves(device):
 
 CASES = {
     "step": layer(20, True),
-    "forward": layer(20, False),
+    "forward": layer(70, False),
     "decode": layer(3, False),
     "products": products,
     "routes": routes,
@@ -102,6 +104,15 @@ def test_what_only_looks_alike_is_told_apart(device, family):
     for a, b in [(x, x)] * 3 + [(x, y), (y, x), (odd, y), (x.T, y), (y.T, x), (x.T, y), (x.half(), y.half())]:
         want = torch.stack([a[:20].double().T @ b[:20].double(), a[20:].double().T @ b[20:].double()])
         assert_close(moekit_gemm.grouped_weight_grad(a, b, offsets), want)
+
+
+def test_selective_checkpointing_recomputes_from_a_recipe(device):
+    x, gate_up, down = (randn(*shape, device=device).requires_grad_() for shape in [(21, 64), (3, 64, 64), (3, 64, 32)])
+    inputs = x, gate_up, down, torch.randint(3, (21, 2), device=device), randn(21, 2, device=device)
+    (want,) = torch.autograd.grad(moekit.experts(*inputs).sum(), x)
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    out = checkpoint(moekit.experts, *inputs, use_reentrant=False, context_fn=contexts)
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], want)
 
 
 def test_checks_still_run(device):

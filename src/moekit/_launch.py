@@ -15,6 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
 
 from ._replay import current, rehearsing, setting
+from ._runtime import on_stream
 
 
 @triton.jit
@@ -38,7 +39,7 @@ def launches_overlap() -> bool:
 
 @contextlib.contextmanager
 def rehearsal() -> Iterator[None]:
-    """Inside, this package's launches run nothing, and the kernels that they lack are compiled side by side."""
+    """Inside, launches run nothing, and the kernels that they lack are compiled side by side."""
     with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads), setting(rehearsing, True):
         yield
 
@@ -58,40 +59,41 @@ def launch(
         return
     constants["enable_fp_fusion"] = True
     if device.type != "cuda":
-        start, args = functools.partial(kernel[(programs,)], **constants), (*descriptors, *args)
-    else:
-        # Triton's dispatch costs as much as the launch itself, so look the binary up by what it was specialised on.
-        key = (
-            kernel.fn,
-            device.index,
-            native_specialize_impl(_backend(device.index), args, False, True, True),
-            *constants.items(),
-            *[d and (d.base.dtype, *d.block_shape) for d in descriptors],
-        )
-        if key not in _binaries:
-            with torch.cuda.device(device):
-                constants |= {"launch_pdl": True} if launches_overlap() else {}
-                binary = kernel.warmup(*descriptors, *args, grid=(programs,), **constants)
-                if rehearsing.get():
-                    return
-                binary = binary.result() if isinstance(binary, triton.FutureKernel) else binary
-                _binaries[key] = binary.run, binary.function, binary.packed_metadata, binary
-        start = functools.partial(_start, *_binaries[key][:3], programs, device.index)
-        args = (*descriptors, *args, *[None] * (len(kernel.params) - len(descriptors) - len(args)))
-    if recording := current.get():
-        recording.launches.append((start, *args))
+        start = functools.partial(kernel[(programs,)], **constants), *descriptors, *args
+    elif binary := _binary(kernel, device.index, descriptors, args, constants):
+        header = binary.run, programs, 1, 1, ..., binary.function, binary.packed_metadata, None, None, None
+        compiled_in = [None] * (len(kernel.params) - len(descriptors) - len(args))
+        start = *header, *descriptors, *args, *compiled_in
     if not rehearsing.get():
-        start(*args)
+        on_stream(device, _start, start)
+        if recording := current.get():
+            recording.launches.append(start)
 
 
-def _start(run: Any, function: int, metadata: Any, programs: int, index: int, *args: Any) -> None:
-    previous = torch._C._cuda_getDevice()
-    torch._C._cuda_setDevice(index)  # even if unchanged: a new thread has no context until then
-    try:
-        run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), function, metadata, None, None, None, *args)
-    finally:
-        if previous != index:
-            torch._C._cuda_setDevice(previous)
+def _start(start: tuple[Any, ...], stream: int | None) -> None:
+    start[0](*[stream if item is ... else item for item in start[1:]])
+
+
+def _binary(
+    kernel: Any, index: int, descriptors: tuple[Any, ...], args: tuple[Any, ...], constants: dict[str, Any]
+) -> Any:
+    """The kernel, compiled and loaded; or in a rehearsal, perhaps None."""
+    # Triton's dispatch costs as much as the launch itself, so look the binary up by what it was specialised on.
+    key = (
+        kernel.fn,
+        index,
+        native_specialize_impl(_backend(index), args, False, True, True),
+        *constants.items(),
+        *[d and (d.base.dtype, *d.block_shape) for d in descriptors],
+    )
+    if key not in _binaries:
+        with torch.cuda.device(index):
+            overlap = {"launch_pdl": True} if launches_overlap() else {}
+            binary = kernel.warmup(*descriptors, *args, grid=None, **constants, **overlap)
+            if not rehearsing.get():
+                binary._init_handles()
+                _binaries[key] = binary
+    return _binaries.get(key)
 
 
 @functools.cache

@@ -7,31 +7,34 @@ once and kept as a recipe, which holds no tensor and no address.
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from operator import itemgetter
+from operator import call, itemgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from ._runtime import has_kernels, switches
+from ._runtime import has_kernels, on_stream, switches
 
 _MOST_RECIPES = 2048  # of one function; about 3 KB each
+_PLAIN = {type(None), bool, int, str}
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 class Recording(NamedTuple):
-    """What a function has done so far. A launch is a callable and its arguments."""
+    """What a function has done so far. A launch is a callable and its arguments, with `...` for the stream."""
 
     buffers: list[Tensor]
     launches: list[tuple[Any, ...]]
 
 
-current: ContextVar[Recording | None] = ContextVar("recording", default=None)
-rehearsing = ContextVar("rehearsing", default=False)
+# Every package's copy of this module has the same two, so that one recipe can span them all.
+current = vars(sys).setdefault("_moekit_recording", ContextVar("recording", default=None))
+rehearsing = vars(sys).setdefault("_moekit_rehearsing", ContextVar("rehearsing", default=False))
 
 
 @contextlib.contextmanager
@@ -45,7 +48,14 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`, in a way that a recipe can repeat."""
-    buffer = like.new_empty(shape, dtype=dtype)
+    return _noted(torch.empty(shape, dtype=dtype or like.dtype, device=like.device))
+
+
+def empty_like(like: Tensor) -> Tensor:
+    return _noted(torch.empty_like(like))
+
+
+def _noted(buffer: Tensor) -> Tensor:
     if recording := current.get():
         recording.buffers.append(buffer)
     return buffer
@@ -68,10 +78,10 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
             recipe = recipes.get(key)
         except TypeError:  # an argument of the wrong type, which the function's checks will name
             return function(*args, **kwargs)
-        if recipe == "none" or current.get() or rehearsing.get():
+        if current.get() or rehearsing.get() or recipe == "none":
             return function(*args, **kwargs)
         if isinstance(recipe, _Recipe):
-            return recipe.follow(tensors)
+            return on_stream(recipe.device, recipe.follow, tensors)
         if recipe is None:  # many token counts come only once, and are not worth a recipe
             result = function(*args, **kwargs)
             if len(recipes) >= _MOST_RECIPES:
@@ -93,8 +103,8 @@ def _describe(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
     """All that a recipe may depend on. The tensors among `args` are added to `tensors`."""
     key: list[Any] = []
     for arg in args:
-        if arg is None:
-            key.append(None)
+        if type(arg) in _PLAIN:
+            key += type(arg), arg
         elif isinstance(arg, Tensor):
             tensors.append(arg)
             key += arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() % 16
@@ -104,20 +114,20 @@ def _describe(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
 
 
 class _Recipe(NamedTuple):
-    """A straight-line program over a list of values: the inputs and buffers, their addresses, and the `rest`.
+    """A straight-line program over a list of values: the inputs and buffers, their addresses, the stream, the `rest`.
 
     Each step picks some of the values, calls a function on them, and puts the result in its own place among them.
     """
 
-    buffers: list[tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]]
+    device: torch.device
+    buffers: list[Callable[[], Tensor]]
     rest: list[Any]
     steps: list[tuple[int, Callable[..., Any], Callable[..., Any]]]
     result: int
 
-    def follow(self, tensors: list[Tensor]) -> Any:
-        for shape, strides, dtype, device in self.buffers:
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
-        values = [*tensors, *map(Tensor.data_ptr, tensors), *self.rest]
+    def follow(self, tensors: list[Tensor], stream: int | None) -> Any:
+        tensors += map(call, self.buffers)
+        values = [*tensors, *map(Tensor.data_ptr, tensors), stream, *self.rest]
         for place, function, pick in self.steps:
             values[place] = function(*pick(values))
         return values[self.result]
@@ -134,12 +144,14 @@ class _Writer:
     def recipe(self, result: Any) -> _Recipe:
         for start, *args in self.recording.launches:
             self.step(start, *(self.rebuild(arg, self.address) for arg in args))
-        buffers = [(t.shape, t.stride(), t.dtype, t.device) for t in self.recording.buffers]
-        return _Recipe(buffers, self.rest, self.steps, self.rebuild(result, self.view))
+        buffers = list(map(_allocator, self.recording.buffers))
+        return _Recipe(self.tensors[0].device, buffers, self.rest, self.steps, self.rebuild(result, self.view))
 
     def rebuild(self, value: Any, leaf: Callable[[Tensor], int]) -> int:
         if isinstance(value, Tensor):
             return leaf(value)
+        if value is ...:
+            return 2 * len(self.tensors)
         if isinstance(getattr(value, "base", None), Tensor):  # a TMA descriptor, which Triton encodes at each launch
             fields = (self.constant(getattr(value, field.name)) for field in dataclasses.fields(value)[1:])
             return self.step(type(value), self.origin(value.base), *fields)
@@ -167,12 +179,19 @@ class _Writer:
 
     def constant(self, value: Any) -> int:
         self.rest.append(value)
-        return 2 * len(self.tensors) + len(self.rest) - 1
+        return 2 * len(self.tensors) + len(self.rest)
 
     def step(self, function: Callable[..., Any], *places: int) -> int:
         pick = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
         self.steps.append((place := self.constant(None), function, pick))
         return place
+
+
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    """By the same operator as `empty` if it can, since selective checkpointing wants a recomputation to repeat them."""
+    if like.is_contiguous():
+        return functools.partial(torch.empty, tuple(like.shape), dtype=like.dtype, device=like.device)
+    return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device)
 
 
 def _pack(*items: Any) -> tuple[Any, ...]:

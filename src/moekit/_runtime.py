@@ -1,17 +1,17 @@
-"""What every op needs around its kernels: the target, and argument checks.
+"""What every op needs around its kernels: the target, the stream, and argument checks.
 
 Each package links to this file, so that it is written once and no package imports another.
 """
 
 import functools
-import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from triton._C.libtriton import getenv
 from triton.runtime import driver
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -45,7 +45,7 @@ def target(device: torch.device) -> Target:
     The environment variable MOEKIT_TARGET overrides it with a family, an architecture, or both, as in
     "sm_90,portable". Naming an architecture sends CPU tensors to the kernels too, to be interpreted or only compiled.
     """
-    return _target(device, os.environ.get("MOEKIT_TARGET", ""))
+    return _target(device, getenv("MOEKIT_TARGET", ""))
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -55,7 +55,7 @@ def has_kernels(tensor: Tensor) -> bool:
 
 def switches() -> tuple[str | None, bool]:
     """The settings that change what an op launches."""
-    return os.environ.get("MOEKIT_TARGET"), allows_tf32()
+    return getenv("MOEKIT_TARGET"), allows_tf32()
 
 
 def allows_tf32() -> bool:
@@ -83,6 +83,19 @@ def _target(device: torch.device, override: str) -> Target:
     # Not "sm_90 or later": compiling wgmma for any other architecture aborts the process.
     hopper = arch == "sm_90" and "portable" not in words
     return Target("hopper" if hopper else "portable", arch, shared_memory, multiprocessors, words != named)
+
+
+def on_stream(device: torch.device, function: Callable[[Any, int | None], Any], argument: Any) -> Any:
+    """`function(argument, stream)`, with `device` made current, and its current stream. The CPU has none."""
+    if (index := device.index) is None:
+        return function(argument, None)
+    previous = torch._C._cuda_getDevice()
+    torch._C._cuda_setDevice(index)  # even if unchanged: a new thread has no context until then
+    try:
+        return function(argument, torch._C._cuda_getCurrentRawStream(index))
+    finally:
+        if previous != index:
+            torch._C._cuda_setDevice(previous)
 
 
 def check(

@@ -66,7 +66,7 @@ def test_decode_compiles_once_for_each_product(binaries, transposed):
     w = torch.empty(8, 2048, 2048, dtype=torch.bfloat16)
     w = w.mT if transposed else w
     for T in 1, 2, 16:
-        products.decode(w[0, :T].contiguous(), w, w[:, :, :1024], torch.empty(T, 8, dtype=torch.int64), GATES["swiglu"])
+        products.decode(w[0, :T].contiguous(), w, w[:, :1024], torch.empty(T, 8, dtype=torch.int64), GATES["swiglu"])
     assert len(binaries) == 2
 
 

@@ -27,10 +27,10 @@ def burst_us(call: Call, device: torch.device, calls: int = 1) -> float:
 
 
 def steady_us(calls: Sequence[Call], device: torch.device, seconds: float) -> list[float]:
-    """The median of three turns for each call. A turn runs for `seconds` untimed, and then as long again timed.
+    """Each call's median over three turns. A turn runs for `seconds` untimed, and then times three halves of that.
 
     A GPU lowers its clock after a fraction of a second of matrix work, so the ratio of two short bursts moves by 10%.
-    Calls that take long turns meet the same conditions.
+    Calls that take long turns meet the same conditions, apart from a dip about once a second, which the median skips.
     """
     turn_us = seconds * 1e6 if device.type == "cuda" else 1000
     counts = [math.ceil(turn_us / min(burst_us(call, device), burst_us(call, device, 3))) for call in calls]
@@ -38,7 +38,7 @@ def steady_us(calls: Sequence[Call], device: torch.device, seconds: float) -> li
     for _ in range(3):
         for call, count, turns in zip(calls, counts, times, strict=True):
             burst_us(call, device, count)
-            turns.append(burst_us(call, device, count))
+            turns += [burst_us(call, device, math.ceil(count / 2)) for _ in range(3)]
     return [statistics.median(turns) for turns in times]
 
 

@@ -35,11 +35,13 @@ def _torch(x: Tensor, gate_up: nn.Parameter, down: nn.Parameter, ids: Tensor, we
     return forward
 
 
-def _transformers(x: Tensor, gate_up: nn.Parameter, down: nn.Parameter, ids: Tensor, weights: Tensor) -> Call:
+def transformers(
+    x: Tensor, gate_up: nn.Parameter, down: nn.Parameter, ids: Tensor, weights: Tensor, path: str = "grouped_mm"
+) -> Call:
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts  # optional
 
     E, H, I = down.shape
-    config = Qwen3MoeConfig(num_experts=E, hidden_size=H, moe_intermediate_size=I, experts_implementation="grouped_mm")
+    config = Qwen3MoeConfig(num_experts=E, hidden_size=H, moe_intermediate_size=I, experts_implementation=path)
     with torch.device("meta"):
         module = Qwen3MoeExperts(config)
     module.gate_up_proj, module.down_proj = gate_up, down
@@ -47,7 +49,7 @@ def _transformers(x: Tensor, gate_up: nn.Parameter, down: nn.Parameter, ids: Ten
 
 
 # Each takes the arguments of `moekit.experts`, and returns its own forward pass on them.
-PEERS: dict[str, Callable[..., Call]] = {"torch": _torch, "transformers": _transformers}
+PEERS: dict[str, Callable[..., Call]] = {"torch": _torch, "transformers": transformers}
 
 
 def reason(error: Exception) -> str:

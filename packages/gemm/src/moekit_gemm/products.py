@@ -7,8 +7,7 @@ belong to no expert are never read, and unless asked for, not written.
 from torch import Tensor
 
 from . import hopper, portable
-from ._launch import rehearsal as rehearsal
-from ._replay import empty, replayed
+from ._replay import empty
 from ._runtime import target
 from .gates import Gate
 from .gather import Gather
@@ -16,7 +15,6 @@ from .job import Job
 from .portable.decode import decodes as decodes
 
 
-@replayed
 def multiply(
     x: Tensor,
     w: Tensor,
@@ -32,7 +30,6 @@ def multiply(
     return out
 
 
-@replayed
 def multiply_and_gate(
     x: Tensor, w: Tensor, offsets: Tensor, gather: Gather | None, gate: Gate, keep: bool, zero_spare_rows: bool = False
 ) -> tuple[Tensor, Tensor | None]:
@@ -43,7 +40,6 @@ def multiply_and_gate(
     return a, h
 
 
-@replayed
 def gate_gradient(
     dy: Tensor,
     w: Tensor,
@@ -64,17 +60,15 @@ def gate_gradient(
     return dh, weighted, _run(Job(_dense(dy), w, offsets, gather, weighted, False, gate, h, dh, weights, wanted[2]))
 
 
-@replayed
 def weight_gradient(x: Tensor, dy: Tensor, offsets: Tensor, gather: Gather | None, out: Tensor) -> Tensor:
     """`out[e] = rows.T @ dy[rows]`, which is zero for an expert with no rows."""
     _run(Job(_dense(x), _dense(dy), offsets, gather, out))
     return out
 
 
-@replayed
 def decode(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
-    """`gate(x[token] @ gate_up[e].T) @ down[e].T` for each slot, if `decodes(ids)`; and each slot's row, or -1."""
-    return portable.decode.run(x, gate_up.mT, down.mT, ids.contiguous(), gate, target(x.device))
+    """`gate(x[token] @ gate_up[e]) @ down[e]` for each slot, if `decodes` allows; and each slot's row, or -1."""
+    return portable.decode.run(x, gate_up, down, ids.contiguous(), gate, target(x.device))
 
 
 def _run(job: Job) -> Tensor | None:

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from ._plan import plan_reference
 from ._replay import replayed
 from ._router import GroupScore, Router, Score, checked_router, top_k_reference
-from ._runtime import FLOATS, INDICES, check, check_int, needs_grad, target
+from ._runtime import FLOATS, INDICES, check, check_int, has_kernels, needs_grad
 from ._sort import Plan
 from ._top_k import route_forward, top_k_backward, top_k_forward
 
@@ -30,7 +30,16 @@ def run_reference(
 
 
 @replayed
-def _launch(logits: Tensor, router: Router, bias: Tensor | None, given: Tensor | None, form: Form) -> tuple[Any, ...]:
+def _forward(logits: Tensor, router: Router, bias: Tensor | None, given: Tensor | None, form: Form) -> tuple[Any, ...]:
+    check_int("the number of slots", logits.numel() // router.E * router.k, 0)
+    if bias is not None:
+        check("bias", bias, (router.E,), FLOATS, logits.device)
+        bias = bias.contiguous()
+    if given is not None:
+        check("ids", given, (*logits.shape[:-1], router.k), INDICES, logits.device)
+        given = given.contiguous()
+    if not has_kernels(logits):
+        return run_reference(logits, router, bias, given, form)
     if form == "top_k":
         return top_k_forward(logits, router, bias, given)
     return route_forward(logits, router, bias, given, by_row=form == "by_row")
@@ -41,7 +50,7 @@ class _Route(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, router: Router, bias: Tensor | None, given: Tensor | None, form: Form
     ) -> tuple[Any, ...]:
-        outputs = _launch(logits, router, bias, given, form)
+        outputs = _forward(logits, router, bias, given, form)
         ctx.save_for_backward(logits, outputs[1], outputs[2].row_of_slot if form == "by_row" else None)
         ctx.router, ctx.repeats = router, given is not None
         ctx.set_materialize_grads(False)  # or the ids get a gradient of zeros, at the cost of a launch
@@ -58,16 +67,8 @@ class _Route(torch.autograd.Function):
 
 
 def run(logits: Tensor, router: Router, bias: Tensor | None, given: Tensor | None, form: Form) -> tuple[Any, ...]:
-    check_int("the number of slots", logits.numel() // router.E * router.k, 0)
-    if bias is not None:
-        check("bias", bias, (router.E,), FLOATS, logits.device)
-        bias = bias.contiguous()
-    if given is not None:
-        check("ids", given, (*logits.shape[:-1], router.k), INDICES, logits.device)
-        given = given.contiguous()
-    if target(logits.device).family == "reference":
-        return run_reference(logits, router, bias, given, form)
-    return (_Route.apply if needs_grad(logits) else _launch)(logits.contiguous(), router, bias, given, form)
+    forward = _Route.apply if needs_grad(logits) and has_kernels(logits) else _forward
+    return forward(logits.contiguous(), router, bias, given, form)
 
 
 def _count_experts(logits: Tensor) -> int:

@@ -33,17 +33,14 @@ def bins(E: int) -> int:
 
 
 def sort_tile_of(slots: int, E: int) -> SortTile:
-    return SortTile(slots, warps=8, summed=min(16384 // bins(E), 128))
+    return SortTile(slots, warps=4 if slots <= 512 and E <= 1024 else 8, summed=min(16384 // bins(E), 128))
 
 
 @functools.lru_cache
 def sort_tile(N: int, E: int) -> SortTile:
     """Short tiles sort sooner; long ones leave fewer counts to add up."""
-    for slots in (64, 256, MAX_TILE_SLOTS):
-        if N <= slots:
-            return sort_tile_of(slots, E)
-    short = sort_tile_of(256, E)
-    return short if N <= short.slots * short.summed else sort_tile_of(MAX_TILE_SLOTS, E)
+    short = sort_tile_of(64 if N <= 64 else 256, E)
+    return short if N <= short.slots * short.summed else sort_tile_of(512, E)
 
 
 def scan_tile(tiles: int) -> tuple[int, int, int]:
@@ -80,8 +77,11 @@ def route_tiles(T: int, router: Router, itemsize: int, biased: bool) -> tuple[To
     most, summed = _most_tokens(router, itemsize, biased, warps=8), sort_tile_of(k, E).summed
     lone = [n for n in (4, 16, 64) if T <= min(n, most, 8192 // router.columns)]  # one launch
     unscanned = [n for n in (16, 64) if cdiv(T, n) <= summed]  # two
-    tokens = min(most, *(lone or unscanned or [128]))
+    warps = 8 if lone or unscanned else 4
+    tokens = min(_most_tokens(router, itemsize, biased, warps), *(lone or unscanned or [64]))
     sparse_table = cdiv(T, tokens) > summed and 4 * tokens * k < E  # more to scan than to sort
     if T == 0 or sparse_table or tokens * k > MAX_TILE_SLOTS:
         return token_tile(T, router, itemsize, biased), None
-    return token_tile_of(tokens, 4 if tokens == 4 and E <= 1024 else 8, router, itemsize), sort_tile_of(tokens * k, E)
+    return token_tile_of(tokens, 4 if tokens == 4 and E <= 1024 else warps, router, itemsize), sort_tile_of(
+        tokens * k, E
+    )

@@ -10,7 +10,8 @@ from .kernels import rows_kernel, weights_kernel
 from .mainloop import matrix, precision
 from .tiles import choose_tiles
 
-# A program takes a few tiles, so that one's stores leave while the next one's loads arrive.
+# A program takes a few tiles, so that one's stores leave while the next one's loads arrive. The widest tile has a
+# multiprocessor to itself, so there one program on each takes them all.
 _TILES_EACH = 4
 
 
@@ -19,7 +20,8 @@ def run(job: Job, card: Target) -> Tensor | None:
     tiles = choose_tiles(job, card)
     across = cdiv(job.width, tiles.N // 2 if job.gated else tiles.N)
     count = job.tiles_down(tiles.M) * across
-    programs = min(count, card.multiprocessors * max(cdiv(count, card.multiprocessors * _TILES_EACH), 8))
+    waves = 1 if tiles.N == 256 else max(cdiv(count, card.multiprocessors * _TILES_EACH), 8)
+    programs = min(count, card.multiprocessors * waves)
     args = (
         *map(matrix, (x, job.b, job.out)),
         gather and gather.slots,

@@ -1,6 +1,7 @@
 """Both products of a layer for a few tokens, straight from their ids, since a sort would cost more than it saves.
 
-Row r is slot r. The first slot to name an expert multiplies for the next ones too, so its weights are read once.
+A tile has a row for every token, and those that did not choose its expert are masked, so the weights are read once.
+A result's row is its slot. A token that names an expert twice has one row for both slots.
 """
 
 import torch
@@ -8,104 +9,81 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import launch, launches_overlap, start_next_kernel, wait_for_inputs
+from .._launch import launch, start_next_kernel, wait_for_inputs
 from .._replay import empty
-from .._runtime import Target, cdiv
+from .._runtime import Target, cdiv, next_power_of_2
 from ..gates import Gate
-from ..gather import tokens_of
 from .epilogues import finish
-from .mainloop import matrix, multiply_rows, pointers, precision
-from .tiles import DECODE_ROWS, decode_tiles
-
-_MOST_SLOTS = tl.constexpr(128)
+from .mainloop import matrix, multiply_rows, precision
+from .tiles import decode_tiles
 
 
-def decodes(ids: Tensor) -> bool:
-    """Whether this suits these ids [T, K]: no expert has more rows than a tile, unless a token names it twice."""
-    return ids.shape[0] <= DECODE_ROWS and ids.numel() <= _MOST_SLOTS.value
+def decodes(x: Tensor, ids: Tensor) -> bool:
+    """Whether this suits tokens `x` with `ids` [T, K]: beyond these sizes, masked rows take longer than the weights."""
+    return ids.shape[0] <= (64 if x.itemsize == 2 else 16) and ids.shape[1] <= 16
 
 
-@triton.jit(do_not_specialize=["slot_count", "experts"])
+@triton.jit(do_not_specialize=["tokens", "experts"])
 def _decode_kernel(
     x: tl.tuple,
     w: tl.tuple,
     out: tl.tuple,
     ids: tl.tensor,
     row_of_slot: tl.tensor,
-    slot_count: tl.tensor,
+    tokens: tl.tensor,
     experts: tl.tensor,
     inner: tl.tensor,
     width: tl.tensor,
     GATE: tl.constexpr,
     TOP_K: tl.constexpr,
+    CHOICES: tl.constexpr,
     PRECISION: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """There are programs for each expert, or if slots are fewer, for each slot; the last with an expert works."""
     if GATE is not None:
         wait_for_inputs()
-    start_next_kernel()  # so the second product starts beside the first, with all but its rows ready to be read
+    start_next_kernel()  # the second product has read the ids by the time that the first one ends
     WIDTH: tl.constexpr = N if GATE is None else N // 2
-    across = tl.cdiv(width, WIDTH)
+    across, by_slot = tl.cdiv(width, WIDTH), tokens * TOP_K < experts
     own, first = tl.program_id(0) // across, tl.program_id(0) % across * WIDTH
-    slots = tl.arange(0, _MOST_SLOTS)
-    expert, others = tl.load(ids + own), tl.load(ids + slots, slots < slot_count, other=-1)
-    routed = (expert >= 0) & (expert < experts)
-    if row_of_slot is not None:
-        tl.store(row_of_slot + own, tl.where(routed, own, -1), first == 0)
-    same = (others == expert).to(tl.int32)
-    before = tl.sum(tl.where(slots < own, same, 0), 0)
-    leads = routed & (before % M == 0)
-    if GATE is None and launches_overlap():
-        _prefetch(w, expert, first, tl.where(leads, width, 0), inner, N, DEPTH)
+    token, choice = tl.arange(0, M), tl.arange(0, CHOICES)[None, :]
+    slots, present = token[:, None] * TOP_K + choice, (token[:, None] < tokens) & (choice < TOP_K)
+    expert, chosen = tl.load(ids + own, by_slot, other=own), tl.load(ids + slots, present, other=-1)
+    routed = (chosen >= 0) & (chosen < experts)
+    mine = routed & (chosen == expert)
+    row = tl.max(tl.where(mine, slots, -1), 1)
+    works = tl.where(by_slot, tl.max(row) == own, tl.max(row) >= 0)
+    if GATE is None:
+        if first == 0:
+            tl.store(row_of_slot + slots, tl.where(mine, row[:, None], -1), present & (mine | ~routed))
         wait_for_inputs()
-    if leads:
-        place = tl.where(same > 0, tl.cumsum(same, 0) - 1 - before, -1)
-        slot = tl.max(tl.where(place[None, :] == tl.arange(0, M)[:, None], slots[None, :], -1), 1)
-        token = tokens_of(slot, TOP_K)
-        total = multiply_rows(x, token, w, expert, first, width, inner, inner, WIDTH, N, DEPTH, PRECISION)
-        finish(total, out, None, slot, slot >= 0, first, width, GATE)
-
-
-@triton.jit
-def _prefetch(
-    w: tl.tuple,
-    expert: tl.tensor,
-    first: tl.tensor,
-    width: tl.tensor,
-    inner: tl.tensor,
-    N: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """Start bringing the program's first weights into L2, so that memory stays busy between the two products."""
-    n = first + tl.arange(0, N)
-    for step in tl.static_range(2):
-        k = step * DEPTH + tl.arange(0, DEPTH)
-        at = pointers(w.data + expert.to(tl.int64) * w.strides[0], k, n, w.strides[1:])
-        tl.load(at, (k < inner)[:, None] & (n < width)[None, :], volatile=True)
+    if works:
+        source = row if GATE is None else tl.where(row >= 0, token, -1)
+        total = multiply_rows(x, source, w, expert, first, width, inner, inner, WIDTH, N, DEPTH, PRECISION)
+        finish(total, out, None, row, row >= 0, first, width, GATE)
 
 
 def run(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate, card: Target) -> tuple[Tensor, Tensor]:
     row_of_slot = empty(ids, *ids.shape, dtype=torch.int32)
-    a = _multiply(x, gate_up, ids, None, gate, ids.shape[1], card)
-    return _multiply(a, down, ids, row_of_slot, None, 1, card), row_of_slot
+    return _multiply(_multiply(x, gate_up, ids, None, gate, card), down, ids, row_of_slot, None, card), row_of_slot
 
 
-def _multiply(
-    x: Tensor, w: Tensor, ids: Tensor, row_of_slot: Tensor | None, gate: Gate | None, top_k: int, card: Target
-) -> Tensor:
-    (experts, inner, columns), slot_count, parts = w.shape, ids.numel(), 2 if gate else 1
-    out = empty(x, slot_count, columns // parts)
-    tiles = decode_tiles(w, card)
+def _multiply(x: Tensor, w: Tensor, ids: Tensor, row_of_slot: Tensor | None, gate: Gate | None, card: Target) -> Tensor:
+    (experts, inner, columns), (T, K), parts = w.shape, ids.shape, 2 if gate else 1
+    out = empty(x, T * K, columns // parts)
+    tiles = decode_tiles(w, T, parts, card)
     launch(
         _decode_kernel,
-        slot_count * cdiv(columns, tiles.N),
+        min(T * K, experts) * cdiv(columns, tiles.N),
         x.device,
         *map(matrix, (x, w, out)),
-        *(ids, row_of_slot, slot_count, experts, inner, columns // parts),
+        *(ids, row_of_slot, T, experts, inner, columns // parts),
         GATE=gate and gate.kernel,
-        TOP_K=top_k,
+        TOP_K=K,
+        CHOICES=next_power_of_2(K),
         PRECISION=precision(x),
         **tiles._asdict(),
     )

@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._runtime import Target
+from .._runtime import Target, next_power_of_2
 from ..job import Job
-
-DECODE_ROWS = 16  # the least that tensor cores take
 
 
 class Tiles(NamedTuple):
@@ -32,12 +30,12 @@ def choose_tiles(job: Job, card: Target) -> Tiles:
     return Tiles(128, 64 if job.weights is not None else 128, 64, 8, stages)
 
 
-def decode_tiles(w: Tensor, card: Target) -> Tiles:
-    """Narrow, so that one token's few experts still occupy every multiprocessor."""
-    stages = 2 if card.arch.startswith("gfx") else 4
-    if w.stride(1) == 1:
-        return Tiles(DECODE_ROWS, 32, 256 // w.itemsize, 2, stages)
-    return Tiles(DECODE_ROWS, 64, 128 // w.itemsize, 2, stages)
+def decode_tiles(w: Tensor, tokens: int, parts: int, card: Target) -> Tiles:
+    """Narrow, so that one token's few experts still occupy every multiprocessor, but 128 bytes or more at a stretch."""
+    stages, rows = 2 if card.arch.startswith("gfx") else 4, max(next_power_of_2(tokens), 16)
+    if w.stride(1) != 1:
+        return Tiles(rows, parts * 128 // w.itemsize, 128 // parts, 4, stages)
+    return Tiles(rows, 32 if rows == 16 else 64, 256 // w.itemsize, 2 if rows == 16 else 4, stages)
 
 
 def _has_wide_loads(job: Job) -> bool:
