@@ -1,6 +1,21 @@
 """Mixture-of-Experts kernels for PyTorch."""
 
+from typing import TYPE_CHECKING, Any
+
 from moekit import reference
 from moekit.layer import experts
+from moekit.losses import balance_loss, z_loss
+from moekit.router import Routing
 
-__all__ = ["experts", "reference"]
+if TYPE_CHECKING:
+    from moekit.moe import MoE
+
+__all__ = ["MoE", "Routing", "balance_loss", "experts", "reference", "z_loss"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "MoE":
+        raise AttributeError(f"module 'moekit' has no attribute {name!r}")
+    from moekit.moe import MoE  # on first use, since importing DTensor takes half as long again as importing torch
+
+    return MoE
