@@ -51,7 +51,13 @@ def unit(session: nox.Session, package: str) -> None:
 @nox.session(tags=["full"])
 def integration(session: nox.Session) -> None:
     """Test what spans packages."""
-    pytest(session, "tests-integration")
+    pytest(session, "tests-integration", "-m", "not slow")
+
+
+@nox.session(tags=["full"], default=False)
+def slow(session: nox.Session) -> None:
+    """Run the tests that start several processes."""
+    pytest(session, "-m", "slow")
 
 
 @nox.session(tags=["full"])

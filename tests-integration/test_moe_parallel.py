@@ -29,6 +29,7 @@ H, I, E, K, EVERYTHING = alone.H, alone.I, alone.E, alone.K, alone.EVERYTHING
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
+@pytest.mark.slow
 def test_four_ranks_and_then_two(tmp_path):
     env = {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     env |= LOOPBACK | {"TRITON_INTERPRET": "1", "MOEKIT_TARGET": ""}
