@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import moekit
+from moekit_routing import top_k
 from testing.checks import assert_close
 
 LEAVES = ["x", "gate_up", "down", "weights"]
@@ -188,13 +189,40 @@ def test_backward_keeps_only_the_gates_input_and_the_plan(device):
 def test_a_captured_step_replays_with_new_routing(device, family):
     inputs = draw(3000, 512, 256, 256, 8, device)
     dy, graph = torch.randn_like(inputs["x"]), torch.cuda.CUDAGraph()
-    step(moekit.experts, inputs, dy)
+    for _ in range(2):
+        step(moekit.experts, inputs, dy)
     with torch.cuda.graph(graph):  # any read back to the host would fail here
         captured = step(moekit.experts, inputs, dy)
     for _ in range(2):
         inputs["ids"].random_(-1, 256)
         graph.replay()
         assert all(map(torch.equal, captured, step(moekit.experts, inputs, dy)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("T", [1, 20, 64])
+def test_captured_decoding_replays_with_new_routing(T, device):
+    inputs, graph = draw(T, 512, 256, 256, 8, device), torch.cuda.CUDAGraph()
+    x, gate_up, down, logits = *list(inputs.values())[:3], torch.randn(4, T, 256, device=device)
+
+    def layers():
+        """Each one's ids and input come from the kernels just before it, in memory that the last one used."""
+        outs = [x]
+        for z in logits:
+            weights, ids = top_k(z, 8, scale=3.0)
+            outs.append(moekit.experts(outs[-1], gate_up, down, ids, weights))
+        return outs
+
+    layers()
+    with torch.cuda.graph(graph):
+        outs = layers()
+    for _ in range(3):
+        logits.normal_()
+        graph.replay()
+        for z, before, after in zip(logits, outs, outs[1:], strict=False):
+            scores, ids = z.double().topk(8)
+            want = dense(before.double(), gate_up.double(), down.double(), ids, 3 * scores.softmax(1))
+            assert_close(after, want, roundings=8)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import triton
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -14,6 +15,7 @@ import moekit_gemm
 import moekit_permute
 import moekit_reduce
 import moekit_routing
+from moekit._replay import rehearsing
 from testing.checks import assert_close
 
 
@@ -21,12 +23,12 @@ def randn(*shape, device, dtype=torch.bfloat16):
     return (torch.randn(shape, device=device) / 4).to(dtype)
 
 
-def layer(T, trains):
+def layer(T, trains, K=2):
     def case(device):
         leaves = [
-            randn(*shape, device=device).requires_grad_(trains) for shape in [(T, 64), (3, 64, 64), (3, 64, 32), (T, 2)]
+            randn(*shape, device=device).requires_grad_(trains) for shape in [(T, 64), (3, 64, 64), (3, 64, 32), (T, K)]
         ]
-        ids, dy = torch.randint(-1, 3, (T, 2), device=device), randn(T, 64, device=device)
+        ids, dy = torch.randint(-1, 3, (T, K), device=device), randn(T, 64, device=device)
 
         def call():
             out = moekit.experts(*leaves[:3], ids, leaves[3])
@@ -106,13 +108,42 @@ def test_what_only_looks_alike_is_told_apart(device, family):
         assert_close(moekit_gemm.grouped_weight_grad(a, b, offsets), want)
 
 
-def test_selective_checkpointing_recomputes_from_a_recipe(device):
+def test_selective_checkpointing_sees_no_recipe_or_rehearsal(device, monkeypatch):
+    monkeypatch.setattr(moekit.steps, "_rehearsed", set())
     x, gate_up, down = (randn(*shape, device=device).requires_grad_() for shape in [(21, 64), (3, 64, 64), (3, 64, 32)])
     inputs = x, gate_up, down, torch.randint(3, (21, 2), device=device), randn(21, 2, device=device)
-    (want,) = torch.autograd.grad(moekit.experts(*inputs).sum(), x)
-    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
-    out = checkpoint(moekit.experts, *inputs, use_reentrant=False, context_fn=contexts)
-    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], want)
+    inputs[-1].requires_grad_()
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.sum.dim_IntList])
+
+    def block():
+        return moekit.experts(*inputs).sum(0).square().sum()
+
+    grads = [torch.autograd.grad(checkpoint(block, use_reentrant=False, context_fn=contexts), x)[0] for _ in range(2)]
+    assert all(torch.equal(grad, torch.autograd.grad(block(), x)[0]) for grad in grads)
+
+
+def test_references_take_function_transforms():
+    logits = torch.randn(5, 8, requires_grad=True)
+    best = torch.func.grad(lambda z: moekit_routing.top_k(z, 2)[0][:, 0].sum())(logits)
+    assert_close(best, torch.autograd.grad(logits.double().topk(2)[0].softmax(1)[:, 0].sum(), logits)[0])
+
+
+def test_a_tensor_without_memory_is_refused(device):
+    ids = torch.zeros(4, 2, dtype=torch.int64, device=device)
+    for _ in range(3):
+        moekit_routing.plan(ids, 2)
+    ids.untyped_storage().resize_(0)  # as FSDP leaves a parameter
+    with pytest.raises(ValueError, match="has no memory"):
+        moekit_routing.plan(ids, 2)
+
+
+@pytest.mark.gpu
+def test_a_first_step_compiles_in_its_rehearsal(device, family, monkeypatch):
+    rehearsed = []
+    monkeypatch.setattr(moekit.steps, "_rehearsed", set())
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: rehearsed.append(rehearsing.get()))
+    layer(20, True, K=7)(device)()  # no other test has this K
+    assert len(rehearsed) >= 4 and all(rehearsed)
 
 
 def test_checks_still_run(device):

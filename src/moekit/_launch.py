@@ -1,26 +1,30 @@
 """Starts kernels, each as the one before it ends. Each package links to this file."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
 from triton._C.libtriton import native_specialize_impl
 from triton.compiler import make_backend
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
 
-from ._replay import current, rehearsing, setting
+from ._replay import current, rehearsing
 from ._runtime import on_stream
 
 
 @triton.jit
 def wait_for_inputs() -> None:
-    """Every kernel calls this before it touches memory. From Hopper on, `launch` starts it as the last one ends."""
+    """From Hopper on, `launch` starts a kernel as the last one ends. So every program must call this.
+
+    Until then, it may rely on and write only memory that no unfinished kernel uses.
+    """
     if launches_overlap():
         gdc_wait()
 
@@ -37,11 +41,16 @@ def launches_overlap() -> bool:
     return tl.target_info.cuda_capability_geq(9)
 
 
-@contextlib.contextmanager
-def rehearsal() -> Iterator[None]:
-    """Inside, launches run nothing, and the kernels that they lack are compiled side by side."""
-    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads), setting(rehearsing, True):
-        yield
+def rehearse(device: torch.device, function: Callable[[], Any]) -> None:
+    """Call `function` with launches that run nothing, and compile side by side the kernels that they lack."""
+
+    def run() -> None:
+        rehearsing.set(True)
+        threads = ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,))  # for `launches_overlap`
+        with threads, triton.AsyncCompileMode(threads), torch.no_grad(), _disable_current_modes():
+            function()
+
+    Context().run(run)  # so that no setting outlives an interrupt
 
 
 _binaries: dict[tuple[Any, ...], Any] = {}

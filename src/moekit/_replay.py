@@ -4,12 +4,11 @@ What an op checks, allocates and launches follows from its tensors' shapes, stri
 once and kept as a recipe, which holds no tensor and no address.
 """
 
-import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from operator import call, itemgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -37,18 +36,9 @@ current = vars(sys).setdefault("_moekit_recording", ContextVar("recording", defa
 rehearsing = vars(sys).setdefault("_moekit_rehearsing", ContextVar("rehearsing", default=False))
 
 
-@contextlib.contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`, in a way that a recipe can repeat."""
-    return _noted(torch.empty(shape, dtype=dtype or like.dtype, device=like.device))
+    return _noted(torch.empty(*shape, dtype=dtype or like.dtype, device=like.device))
 
 
 def empty_like(like: Tensor) -> Tensor:
@@ -72,13 +62,16 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        if torch._C._are_functorch_transforms_active():  # their tensors have no address
+            return function(*args, **kwargs)
         tensors: list[Tensor] = []
         key = switches(), _describe((*args, *kwargs.items()) if kwargs else args, tensors)
         try:
             recipe = recipes.get(key)
         except TypeError:  # an argument of the wrong type, which the function's checks will name
             return function(*args, **kwargs)
-        if current.get() or rehearsing.get() or recipe == "none":
+        # A dispatch mode, as in selective checkpointing, must see the same operators at every call.
+        if current.get() or rehearsing.get() or torch._C._len_torch_dispatch_stack() or recipe == "none":
             return function(*args, **kwargs)
         if isinstance(recipe, _Recipe):
             return on_stream(recipe.device, recipe.follow, tensors)
@@ -88,8 +81,9 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
                 recipes.clear()
             recipes[key] = "due" if has_kernels(tensors[0]) else "none"
             return result
-        with setting(current, recording := Recording([], [])):
-            result = function(*args, **kwargs)
+        context, recording = copy_context(), Recording([], [])
+        context.run(current.set, recording)
+        result = context.run(function, *args, **kwargs)
         try:
             recipes[key] = _Writer(tensors, recording).recipe(result)
         except LookupError:
@@ -106,8 +100,13 @@ def _describe(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
         if type(arg) in _PLAIN:
             key += type(arg), arg
         elif isinstance(arg, Tensor):
+            if not (address := arg.data_ptr()) and arg.numel() and not arg.is_meta and has_kernels(arg):
+                raise ValueError(
+                    f"a {type(arg).__name__} of shape {list(arg.shape)} has no memory for the kernels to use. "
+                    "Pass a DTensor's to_local(), an asynchronous collective's wait(), or an unsharded parameter"
+                )
             tensors.append(arg)
-            key += arg.shape, arg.stride(), arg.dtype, arg.device, arg.data_ptr() % 16
+            key += arg.shape, arg.stride(), arg.dtype, arg.device, address % 16
         else:
             key += type(arg), _describe(arg, tensors) if isinstance(arg, tuple) else arg
     return tuple(key)
@@ -188,9 +187,8 @@ class _Writer:
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
-    """By the same operator as `empty` if it can, since selective checkpointing wants a recomputation to repeat them."""
-    if like.is_contiguous():
-        return functools.partial(torch.empty, tuple(like.shape), dtype=like.dtype, device=like.device)
+    if like.is_contiguous():  # which PyTorch allocates sooner
+        return functools.partial(torch.empty, *like.shape, dtype=like.dtype, device=like.device)
     return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device)
 
 

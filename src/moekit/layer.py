@@ -63,7 +63,7 @@ def _infer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tenso
     if not has_kernels(x):
         return reference.experts(x, gate_up, down, ids, weights, gate=gate)
     rows, ids, weights = _by_token(x, ids, weights)
-    if products.decodes(rows, ids):
+    if products.decodes(down, ids):
         y, row_of_slot = products.decode(rows, gate_up.mT, down.mT, ids, activation)
         out = reduce_fused(y, weights.detach(), row_of_slot)
     else:

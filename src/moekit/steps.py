@@ -5,10 +5,9 @@ No permuted copy of `x` or of the output's gradient is ever written, and backwar
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from moekit._launch import rehearsal
+from moekit._launch import rehearse
 from moekit._replay import empty_like, replayed
 from moekit_gemm import products
 from moekit_gemm.gates import Gate
@@ -110,9 +109,12 @@ def compile_together(
     kind = x.dtype, x.shape[0].bit_length(), ids.shape[1], down.shape, down.stride(), gate, wanted
     if kind in _rehearsed:
         return
-    with rehearsal(), torch.no_grad():
+
+    def step() -> None:
         out, _, h, rows = forward(x, gate_up, down, ids, weights, gate, True)
         dh = down_backward(out, h, None, down, weights, rows, gate, (any(wanted[:2]), *wanted[2:]))[0]
         del out, _, h
         up_backward(dh, x, gate_up, rows, wanted[:2])
+
+    rehearse(x.device, step)
     _rehearsed.add(kind)

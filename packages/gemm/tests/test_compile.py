@@ -62,10 +62,13 @@ def test_other_inputs_take_the_portable_kernels(binaries, options):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_decode_compiles_once_for_each_product(binaries, transposed):
-    w = torch.empty(8, 2048, 2048, dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    "dtype, sizes", [(torch.bfloat16, (1, 2, 16)), (torch.float16, (33, 64)), (torch.float32, (1,))]
+)
+def test_decode_compiles_once_for_each_product(binaries, transposed, dtype, sizes):
+    w = torch.empty(8, 2048, 2048, dtype=dtype)
     w = w.mT if transposed else w
-    for T in 1, 2, 16:
+    for T in sizes:
         products.decode(w[0, :T].contiguous(), w, w[:, :1024], torch.empty(T, 8, dtype=torch.int64), GATES["swiglu"])
     assert len(binaries) == 2
 

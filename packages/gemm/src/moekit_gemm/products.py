@@ -1,4 +1,4 @@
-"""The four products of an experts layer, as single launches with no autograd and no argument checks.
+"""The products of an experts layer, with no autograd and no argument checks.
 
 `x` holds the rows, or with `gather`, the tokens from which they are read. `offsets` [E + 1] is contiguous. Rows that
 belong to no expert are never read, and unless asked for, not written.

@@ -18,9 +18,9 @@ from .mainloop import matrix, multiply_rows, precision
 from .tiles import decode_tiles
 
 
-def decodes(x: Tensor, ids: Tensor) -> bool:
-    """Whether this suits tokens `x` with `ids` [T, K]: beyond these sizes, masked rows take longer than the weights."""
-    return ids.shape[0] <= (64 if x.itemsize == 2 else 16) and ids.shape[1] <= 16
+def decodes(w: Tensor, ids: Tensor) -> bool:
+    """Whether this suits such weights and `ids` [T, K]. With more tokens, masked rows take longer than the weights."""
+    return ids.shape[0] <= (64 if w.itemsize == 2 else 16) and ids.shape[1] <= 16 and w.numel() > 0
 
 
 @triton.jit(do_not_specialize=["tokens", "experts"])
@@ -42,10 +42,11 @@ def _decode_kernel(
     N: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """There are programs for each expert, or if slots are fewer, for each slot; the last with an expert works."""
+    """Programs go by expert. If there are fewer slots they go by slot, and only an expert's last slot does its work."""
     if GATE is not None:
         wait_for_inputs()
-    start_next_kernel()  # the second product has read the ids by the time that the first one ends
+    # So the second product starts once all but the first are done, and can use `ids` and `row_of_slot` at once.
+    start_next_kernel()
     WIDTH: tl.constexpr = N if GATE is None else N // 2
     across, by_slot = tl.cdiv(width, WIDTH), tokens * TOP_K < experts
     own, first = tl.program_id(0) // across, tl.program_id(0) % across * WIDTH
@@ -67,7 +68,7 @@ def _decode_kernel(
 
 
 def run(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate, card: Target) -> tuple[Tensor, Tensor]:
-    row_of_slot = empty(ids, *ids.shape, dtype=torch.int32)
+    row_of_slot = empty(ids, *ids.shape, dtype=torch.int32)  # before any buffer of the first product is freed
     return _multiply(_multiply(x, gate_up, ids, None, gate, card), down, ids, row_of_slot, None, card), row_of_slot
 
 

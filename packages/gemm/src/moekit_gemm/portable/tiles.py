@@ -34,7 +34,7 @@ def decode_tiles(w: Tensor, tokens: int, parts: int, card: Target) -> Tiles:
     """Narrow, so that one token's few experts still occupy every multiprocessor, but 128 bytes or more at a stretch."""
     stages, rows = 2 if card.arch.startswith("gfx") else 4, max(next_power_of_2(tokens), 16)
     if w.stride(1) != 1:
-        return Tiles(rows, parts * 128 // w.itemsize, 128 // parts, 4, stages)
+        return Tiles(rows, parts * 128 // w.itemsize, 256 // w.itemsize // parts, 4, stages)
     return Tiles(rows, 32 if rows == 16 else 64, 256 // w.itemsize, 2 if rows == 16 else 4, stages)
 
 
