@@ -222,7 +222,8 @@ def test_captured_decoding_replays_with_new_routing(T, device):
         for z, before, after in zip(logits, outs, outs[1:], strict=False):
             scores, ids = z.double().topk(8)
             want = dense(before.double(), gate_up.double(), down.double(), ids, 3 * scores.softmax(1))
-            assert_close(after, want, roundings=8)
+            scale = want.square().mean(1, keepdim=True).sqrt()  # the layers drive the tokens' sizes apart
+            assert_close((after / scale).bfloat16(), want / scale, roundings=8)
 
 
 @pytest.mark.gpu

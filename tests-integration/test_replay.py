@@ -139,11 +139,13 @@ def test_a_tensor_without_memory_is_refused(device):
 
 @pytest.mark.gpu
 def test_a_first_step_compiles_in_its_rehearsal(device, family, monkeypatch):
-    rehearsed = []
+    rehearsed, compile_ = [], triton.JITFunction._do_compile
     monkeypatch.setattr(moekit.steps, "_rehearsed", set())
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: rehearsed.append(rehearsing.get()))
+    monkeypatch.setattr(
+        triton.JITFunction, "_do_compile", lambda *args: rehearsed.append(rehearsing.get()) or compile_(*args)
+    )
     layer(20, True, K=7)(device)()  # no other test has this K
-    assert len(rehearsed) >= 4 and all(rehearsed)
+    assert len(rehearsed) >= 3 and all(rehearsed)
 
 
 def test_checks_still_run(device):

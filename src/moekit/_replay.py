@@ -38,7 +38,7 @@ rehearsing = vars(sys).setdefault("_moekit_rehearsing", ContextVar("rehearsing",
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`, in a way that a recipe can repeat."""
-    return _noted(torch.empty(*shape, dtype=dtype or like.dtype, device=like.device))
+    return _noted(torch.empty(size=shape, dtype=dtype or like.dtype, device=like.device))
 
 
 def empty_like(like: Tensor) -> Tensor:
@@ -187,9 +187,9 @@ class _Writer:
 
 
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
-    if like.is_contiguous():  # which PyTorch allocates sooner
-        return functools.partial(torch.empty, *like.shape, dtype=like.dtype, device=like.device)
-    return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    """That of `torch.compile`'s own programs, which skips the dispatcher and takes the current device."""
+    allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{like.device.type}")
+    return functools.partial(allocate, tuple(like.shape), like.stride(), like.dtype)
 
 
 def _pack(*items: Any) -> tuple[Any, ...]:

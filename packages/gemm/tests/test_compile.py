@@ -51,7 +51,8 @@ def test_products_use_the_tensor_cores(binaries, options):
 
 def test_portable_tiles_for_few_rows(binaries, monkeypatch):
     monkeypatch.setenv("MOEKIT_TARGET", os.environ["MOEKIT_TARGET"] + ",portable")
-    all_products(T=16, H=2048, I=768)
+    for T in 16, 200:
+        all_products(T, H=2048, I=768)
     assert {binary.name for binary in products_among(binaries)} == {"rows_kernel", "weights_kernel"}
 
 

@@ -13,6 +13,7 @@ from .gates import Gate
 from .gather import Gather
 from .job import Job
 from .portable.decode import decodes as decodes
+from .portable.tiles import is_thin
 
 
 def multiply(
@@ -73,7 +74,8 @@ def decode(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate) ->
 
 def _run(job: Job) -> Tensor | None:
     card = target(job.x.device)
-    family = hopper if card.family == "hopper" and hopper.takes(job) and (card.forced or hopper.pays(job)) else portable
+    suits = card.forced or (hopper.pays(job) and not is_thin(job))
+    family = hopper if card.family == "hopper" and suits and hopper.takes(job) else portable
     return family.run(job, card)
 
 

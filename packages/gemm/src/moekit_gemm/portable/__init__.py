@@ -8,20 +8,14 @@ from ..job import Job
 from . import decode as decode
 from .kernels import rows_kernel, weights_kernel
 from .mainloop import matrix, precision
-from .tiles import choose_tiles
-
-# A program takes a few tiles, so that one's stores leave while the next one's loads arrive. The widest tile has a
-# multiprocessor to itself, so there one program on each takes them all.
-_TILES_EACH = 4
+from .tiles import choose_tiles, count_programs
 
 
 def run(job: Job, card: Target) -> Tensor | None:
     x, gather = job.x, job.gather
     tiles = choose_tiles(job, card)
     across = cdiv(job.width, tiles.N // 2 if job.gated else tiles.N)
-    count = job.tiles_down(tiles.M) * across
-    waves = 1 if tiles.N == 256 else max(cdiv(count, card.multiprocessors * _TILES_EACH), 8)
-    programs = min(count, card.multiprocessors * waves)
+    programs = count_programs(job, tiles, job.tiles_down(tiles.M) * across, card)
     args = (
         *map(matrix, (x, job.b, job.out)),
         gather and gather.slots,

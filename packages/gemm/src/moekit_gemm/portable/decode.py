@@ -75,7 +75,7 @@ def run(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate, card:
 def _multiply(x: Tensor, w: Tensor, ids: Tensor, row_of_slot: Tensor | None, gate: Gate | None, card: Target) -> Tensor:
     (experts, inner, columns), (T, K), parts = w.shape, ids.shape, 2 if gate else 1
     out = empty(x, T * K, columns // parts)
-    tiles = decode_tiles(w, T, parts, card)
+    tiles = decode_tiles(w, ids, gate is not None, card)
     launch(
         _decode_kernel,
         min(T * K, experts) * cdiv(columns, tiles.N),

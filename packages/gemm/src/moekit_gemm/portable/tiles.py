@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._runtime import Target, next_power_of_2
+from .._runtime import Target, cdiv, next_power_of_2
 from ..job import Job
 
 
@@ -18,24 +18,46 @@ class Tiles(NamedTuple):
     num_stages: int
 
 
+def is_thin(job: Job) -> bool:
+    """Whether experts have so few rows that a product takes as long as reading their weights."""
+    return not job.over_rows and job.rows <= 32 * job.b.shape[0]
+
+
 def choose_tiles(job: Job, card: Target) -> Tiles:
     stages = 2 if card.arch.startswith("gfx") else 3
     if job.x.itemsize == 4 or not _has_wide_loads(job):
         shallow = job.x.itemsize == 4 and card.arch not in ("sm_86", "sm_89")  # where ptxas spills at that depth
         return Tiles(64, 64, 16 if shallow else 32, 4, stages)
+    N = 128 if job.weights is None else 64
+    if is_thin(job):  # memory is 3% faster in runs of 256 bytes than of 128
+        return Tiles(32, N, 128, 4, stages)
     if not job.over_rows and job.rows < 64 * job.b.shape[0]:
-        return Tiles(64, 64 if job.weights is not None else 128, 64, 4, stages)
+        return Tiles(64, N, 64, 4, stages)
     if card.arch == "sm_90":  # wgmma reads its operands from shared memory, which leaves registers for a larger tile
         return Tiles(128, 256, 64, 8, 4)
-    return Tiles(128, 64 if job.weights is not None else 128, 64, 8, stages)
+    return Tiles(128, N, 64, 8, stages)
 
 
-def decode_tiles(w: Tensor, tokens: int, parts: int, card: Target) -> Tiles:
-    """Narrow, so that one token's few experts still occupy every multiprocessor, but 128 bytes or more at a stretch."""
-    stages, rows = 2 if card.arch.startswith("gfx") else 4, max(next_power_of_2(tokens), 16)
+def count_programs(job: Job, tiles: Tiles, count: int, card: Target) -> int:
+    """For `count` tiles. A program takes a few, so that one's stores leave while the next one's loads arrive."""
+    if is_thin(job):  # there is little to store, and programs that end one by one keep memory busy to the last
+        return count
+    if tiles.N == 256:  # only one such program fits a multiprocessor
+        return min(count, card.multiprocessors)
+    return min(count, card.multiprocessors * max(cdiv(count, card.multiprocessors * 4), 8))
+
+
+def decode_tiles(w: Tensor, ids: Tensor, gated: bool, card: Target) -> Tiles:
+    """Narrow where one token's few experts must occupy every multiprocessor, and deep enough to keep memory busy."""
+    (_, inner, columns), rows = w.shape, max(next_power_of_2(ids.shape[0]), 16)
+    stages = 2 if card.arch.startswith("gfx") else 3
+    if w.itemsize == 4:
+        return Tiles(rows, 64, 32, 4, stages)
     if w.stride(1) != 1:
-        return Tiles(rows, parts * 128 // w.itemsize, 256 // w.itemsize // parts, 4, stages)
-    return Tiles(rows, 32 if rows == 16 else 64, 256 // w.itemsize, 2 if rows == 16 else 4, stages)
+        return Tiles(rows, 128 if gated or ids.shape[1] * columns > 64 * card.multiprocessors else 64, 128, 4, stages)
+    if rows > 16:
+        return Tiles(rows, 128, 128, 4, stages)
+    return Tiles(rows, 32, 128, 2, stages + 1) if gated and inner <= 2048 else Tiles(rows, 32, 256, 2, stages)
 
 
 def _has_wide_loads(job: Job) -> bool:
