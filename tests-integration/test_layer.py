@@ -1,12 +1,15 @@
 """`moekit.experts` against float64: the output and every gradient, on each family of kernels."""
 
+import gc
 import itertools
 import threading
+import weakref
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -183,6 +186,24 @@ def test_backward_keeps_only_the_gates_input_and_the_plan(device):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         moekit.experts(**inputs)
     assert [t.shape for t in saved if t.is_floating_point() and t.data_ptr() not in given_] == [(80, 64)]
+
+
+def test_the_gates_input_is_freed_before_the_last_gradients(device, monkeypatch):
+    inputs, saved, alive, last = draw(40, 64, 32, 3, 2, device), [], [], moekit.steps._x_gradient
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(weakref.ref(t)) or t, lambda t: t):
+        out = moekit.experts(**inputs | {"x": inputs["x"].requires_grad_()})
+    (h,) = [StorageWeakRef(ref().untyped_storage()) for ref in saved if ref().shape == (80, 64)]
+
+    def watch(*args):
+        if device.type == "cpu":
+            gc.collect()  # the interpreter leaves cycles
+        alive.append(not h.expired())
+        return last(*args)
+
+    monkeypatch.setattr(moekit.steps, "_x_gradient", watch)
+    out.sum().backward(retain_graph=True)
+    out.sum().backward()
+    assert alive == [True, False]
 
 
 @pytest.mark.gpu

@@ -1,16 +1,19 @@
 """Starts kernels, each as the one before it ends. Each package links to this file."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
-from typing import Any
+from itertools import chain
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
 from triton._C.libtriton import native_specialize_impl
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler import make_backend
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
@@ -70,9 +73,9 @@ def launch(
     if device.type != "cuda":
         start = functools.partial(kernel[(programs,)], **constants), *descriptors, *args
     elif binary := _binary(kernel, device.index, descriptors, args, constants):
-        header = binary.run, programs, 1, 1, ..., binary.function, binary.packed_metadata, None, None, None
+        header = binary.run, programs, 1, 1, ..., binary.function, binary.metadata, None, None, None
         compiled_in = [None] * (len(kernel.params) - len(descriptors) - len(args))
-        start = *header, *descriptors, *args, *compiled_in
+        start = *header, *_spelled_out(descriptors, binary.encodings), *args, *compiled_in
     if not rehearsing.get():
         on_stream(device, _start, start)
         if recording := current.get():
@@ -80,7 +83,21 @@ def launch(
 
 
 def _start(start: tuple[Any, ...], stream: int | None) -> None:
-    start[0](*[stream if item is ... else item for item in start[1:]])
+    run, *args = start
+    for i, arg in enumerate(args):
+        if arg is ...:
+            args[i] = stream
+        elif type(arg) is functools.partial:
+            args[i] = arg.func(arg.args[0].data_ptr(), *arg.args[1:])
+    run(*args)
+
+
+class _Binary(NamedTuple):
+    run: Any
+    function: int
+    metadata: Any
+    encodings: list[dict[str, Any]]  # of its descriptors
+    compiled: Any  # which keeps it loaded
 
 
 def _binary(
@@ -100,9 +117,35 @@ def _binary(
             overlap = {"launch_pdl": True} if launches_overlap() else {}
             binary = kernel.warmup(*descriptors, *args, grid=None, **constants, **overlap)
             if not rehearsing.get():
-                binary._init_handles()
-                _binaries[key] = binary
+                _binaries[key] = _load(binary, descriptors)
     return _binaries.get(key)
+
+
+def _load(compiled: Any, descriptors: tuple[Any, ...]) -> _Binary:
+    """Triton's launcher spells out TMA descriptors in slow Python, so this makes one that takes them spelled out."""
+    run, encodings = compiled.run, getattr(compiled.metadata, "tensordesc_meta", [])
+    if encodings:
+        types = list(compiled.src.signature.values())
+        types[: len(descriptors)] = chain.from_iterable(
+            ["nvTmaDesc", *["i32"] * len(d.shape), *["i64"] * len(d.shape)] if d else ["constexpr"] for d in descriptors
+        )
+        source = SimpleNamespace(signature=dict(enumerate(types)))
+        run = driver.active.launcher_cls(source, compiled.metadata._replace(tensordesc_meta=None))
+    return _Binary(run, compiled.function, compiled.packed_metadata, encodings, compiled)
+
+
+def _spelled_out(descriptors: tuple[Any, ...], encodings: list[dict[str, Any]]) -> Iterator[Any]:
+    """Each descriptor as a call that encodes it, then its shape and its strides."""
+    remaining = iter(encodings)
+    for d in descriptors:
+        if d is None:
+            yield None
+        else:
+            how, utils = next(remaining), driver.active.utils
+            encode = getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor  # renamed in 3.7
+            element = how["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[how["elem_type"]]
+            settings = how["swizzle"], *element, how["block_size"], d.shape, d.strides, 0
+            yield from (functools.partial(encode, d.base, *settings), *d.shape, *d.strides)
 
 
 @functools.cache

@@ -4,7 +4,6 @@ What an op checks, allocates and launches follows from its tensors' shapes, stri
 once and kept as a recipe, which holds no tensor and no address.
 """
 
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -25,7 +24,11 @@ R = TypeVar("R")
 
 
 class Recording(NamedTuple):
-    """What a function has done so far. A launch is a callable and its arguments, with `...` for the stream."""
+    """What a function has done so far.
+
+    A launch is a callable and its arguments. Among them, `...` stands for the stream, and a partial for its result on
+    the address of its first argument.
+    """
 
     buffers: list[Tensor]
     launches: list[tuple[Any, ...]]
@@ -151,9 +154,8 @@ class _Writer:
             return leaf(value)
         if value is ...:
             return 2 * len(self.tensors)
-        if isinstance(getattr(value, "base", None), Tensor):  # a TMA descriptor, which Triton encodes at each launch
-            fields = (self.constant(getattr(value, field.name)) for field in dataclasses.fields(value)[1:])
-            return self.step(type(value), self.origin(value.base), *fields)
+        if isinstance(value, functools.partial):
+            return self.step(value.func, *(self.rebuild(arg, leaf) for arg in value.args))
         if isinstance(value, tuple) and any(isinstance(item, Tensor | tuple) for item in value):
             return self.step(_pack if type(value) is tuple else type(value), *(self.rebuild(v, leaf) for v in value))
         return self.constant(value)

@@ -1,7 +1,4 @@
-"""The experts layer: its checks, the choice of a path, and autograd.
-
-The layer is two autograd nodes, so that `h` is freed before the gradients of `x` and `gate_up` are made.
-"""
+"""The experts layer: its checks, the choice of a path, and autograd."""
 
 from typing import Any
 
@@ -13,7 +10,6 @@ from moekit import reference, steps
 from moekit._replay import replayed
 from moekit._runtime import FLOATS, INDICES, check, has_kernels, needs_grad
 from moekit_gemm import gates, products
-from moekit_gemm.gates import Gate
 from moekit_reduce import reduce_fused
 from moekit_routing import MAX_EXPERTS
 
@@ -33,11 +29,11 @@ def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tens
         x, gate_up, down = (t.to(dtype) if getattr(t, "dtype", None) in FLOATS else t for t in (x, gate_up, down))
     if not needs_grad(x, gate_up, down, weights) or not has_kernels(x):
         return _infer(x, gate_up, down, ids, weights, gate)
-    _check(x, gate_up, down, ids, weights)
     if x.ndim == 2:
-        return _train(x, gate_up, down, ids, weights, gates.named(gate))
+        return _Experts.apply(x, gate_up, down, weights, ids, gate)
+    _check(x, gate_up, down, ids, weights)
     rows, ids, weights = _by_token(x, ids, weights)
-    return _train(rows, gate_up, down, ids, weights, gates.named(gate)).view(x.shape)
+    return _Experts.apply(rows, gate_up, down, weights, ids, gate).view(x.shape)
 
 
 @replayed
@@ -67,48 +63,31 @@ def _infer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tenso
         y, row_of_slot = products.decode(rows, gate_up.mT, down.mT, ids, activation)
         out = reduce_fused(y, weights.detach(), row_of_slot)
     else:
-        out = steps.forward(rows, gate_up, down, ids, weights, activation, False).out
+        out = steps.forward(rows, gate_up, down, ids, weights, activation, steps.Wanted())[0]
     return out if x.ndim == 2 else out.view(x.shape)
 
 
-def _train(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: Gate) -> Tensor:
-    """Runs the forward pass, and then attaches its results to the graph."""
-    wanted = x.requires_grad, gate_up.requires_grad, down.requires_grad, weights.requires_grad
-    keep = wanted[0] or wanted[1] or wanted[3]
-    if keep and x.is_cuda:
-        steps.compile_together(x, gate_up, down, ids, weights, gate, wanted)
-    done = steps.forward(x, gate_up, down, ids, weights, gate, keep)
-    h = _Up.apply(x, gate_up, done) if any(wanted[:2]) else done.h
-    return _Down.apply(h, down, weights, done, gate)
+@replayed
+def _train(
+    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: str, *wanted: bool
+) -> tuple[Tensor, tuple[Any, ...]]:
+    _check(x, gate_up, down, ids, weights)
+    arguments = x, gate_up, down, ids, weights, gates.named(gate), steps.Wanted(*wanted)
+    steps.compile_together(*arguments)
+    return steps.forward(*arguments)
 
 
-class _Up(torch.autograd.Function):
-    """`h`, the gate's input."""
-
+class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gate_up: Tensor, done: steps.Forward) -> Any:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, gate_up, *done.rows)
-        return done.h
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dh: Tensor) -> Any:
-        x, gate_up, *rows = ctx.saved_tensors
-        return *steps.up_backward(dh, x, gate_up, steps.Rows(*rows), ctx.needs_input_grad[:2]), None
-
-
-class _Down(torch.autograd.Function):
-    """The gate, `down` and the weighted sum, as a function of `h`. Without `h`, only `down` can get a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, h: Tensor | None, down: Tensor, weights: Tensor, done: steps.Forward, gate: Gate) -> Tensor:
-        ctx.save_for_backward(h, done.a if h is None else None, down, weights, *done.rows)
+    def forward(ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, gate: str) -> Tensor:
+        out, kept = _train(x, gate_up, down, ids, weights, gate, *ctx.needs_input_grad[:4])
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, gate_up, down, weights, *kept)
         ctx.gate = gate
-        return done.out
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> Any:
-        h, a, down, weights, *rows = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[:3]
-        return *steps.down_backward(dy, h, a, down, weights, steps.Rows(*rows), ctx.gate, wanted), None, None
+        saved = list(ctx.saved_tensors)
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `saved` now holds the last reference to `h`
+        return *steps.backward(dy, saved, gates.named(ctx.gate), steps.Wanted(*ctx.needs_input_grad[:4])), None, None

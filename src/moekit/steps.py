@@ -28,57 +28,58 @@ class Rows(NamedTuple):
         return Gather(self.slot_of_row, max(self.row_of_slot.shape[1], 1))
 
 
-class Forward(NamedTuple):
-    out: Tensor
-    a: Tensor
-    h: Tensor | None
-    rows: Rows
+class Wanted(NamedTuple):
+    """Which gradients to compute. By default, none."""
+
+    x: bool = False
+    gate_up: bool = False
+    down: bool = False
+    weights: bool = False
+
+    @property
+    def needs_h(self) -> bool:
+        """The gradient of `down` alone follows from the activation, which is half the size."""
+        return self.x or self.gate_up or self.weights
 
 
-@replayed
-def forward(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: Gate, keep: bool) -> Forward:
-    """`h` is written only if `keep`."""
+def forward(
+    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: Gate, wanted: Wanted
+) -> tuple[Tensor, tuple[Any, ...]]:
+    """The output, and what `backward` needs beside `x`, `gate_up`, `down` and `weights`."""
     rows = Rows(*plan(ids, down.shape[0])[1:])
-    a, h = products.multiply_and_gate(x, gate_up.mT, rows.offsets, rows.tokens, gate, keep)
+    a, h = products.multiply_and_gate(x, gate_up.mT, rows.offsets, rows.tokens, gate, wanted.needs_h)
     y = products.multiply(a, down.mT, rows.offsets)
-    return Forward(reduce_fused(y, weights.detach(), rows.row_of_slot), a, h, rows)
+    return reduce_fused(y, weights.detach(), rows.row_of_slot), (a if h is None else None, h, *rows)
 
 
-def down_backward(
-    dy: Tensor,
-    h: Tensor | None,
-    a: Any,
-    down: Tensor,
-    weights: Tensor,
-    rows: Rows,
-    gate: Gate,
-    wanted: tuple[bool, bool, bool],
-) -> tuple[Any, ...]:
-    """The gradients that are `wanted` of `h`, `down` and `weights`. Without `h`, that of `down` follows from `a`."""
+def backward(dy: Tensor, saved: list[Any], gate: Gate, wanted: Wanted) -> tuple[Tensor | None, ...]:
+    """The gradients that are `wanted`. `saved` is emptied, so that `h` is freed as soon as it has served.
+
+    There is a recipe for each part, since one for all would hold all their memory at once.
+    """
+    x, gate_up, down, weights, a, h, *plan_ = saved
+    rows, dy, weights = Rows(*plan_), dy.contiguous(), weights.contiguous()
+    saved.clear()
     if h is None:
-        weighted = (a * weights.flatten()[rows.slot_of_row, None].float()).to(a.dtype)
-        return None, products.weight_gradient(dy, weighted, rows.offsets, rows.tokens, empty_like(down)), None
-    dh, ddown, shares = _through_gate(dy.contiguous(), h, down, weights.contiguous(), rows, gate, wanted)
-    return dh, ddown, None if shares is None else shares.sum(0)
+        weighted = (a * weights.view(-1)[rows.slot_of_row, None].float()).to(a.dtype)
+        return None, None, _down_gradient(dy, weighted, down, rows), None
+    dh, ddown, dweights = _through_gate(dy, h, down, weights, rows, gate, wanted)
+    del h
+    dx = _x_gradient(dh, gate_up, rows.offsets, rows.row_of_slot) if wanted.x else None
+    return dx, _gate_up_gradient(dh, x, gate_up, rows) if wanted.gate_up else None, ddown, dweights
+
+
+def _down_gradient(dy: Tensor, weighted: Tensor, down: Tensor, rows: Rows) -> Tensor:
+    return products.weight_gradient(dy, weighted, rows.offsets, rows.tokens, empty_like(down))
 
 
 @replayed
 def _through_gate(
-    dy: Tensor, h: Tensor, down: Tensor, weights: Tensor, rows: Rows, gate: Gate, wanted: tuple[bool, bool, bool]
+    dy: Tensor, h: Tensor, down: Tensor, weights: Tensor, rows: Rows, gate: Gate, wanted: Wanted
 ) -> tuple[Any, ...]:
-    dh, weighted, shares = products.gate_gradient(dy, down, rows.offsets, rows.tokens, gate, h, weights, wanted)
-    ddown = (
-        None
-        if weighted is None
-        else products.weight_gradient(dy, weighted, rows.offsets, rows.tokens, empty_like(down))
-    )
-    return dh, ddown, None if shares is None else shares[:, : weights.numel()].unflatten(1, weights.shape)
-
-
-def up_backward(dh: Tensor, x: Tensor, gate_up: Tensor, rows: Rows, wanted: tuple[bool, bool]) -> tuple[Any, ...]:
-    """The gradients that are `wanted` of `x` and `gate_up`. One recipe for both would hold both's memory at once."""
-    dx = _x_gradient(dh, gate_up, rows.offsets, rows.row_of_slot) if wanted[0] else None
-    return dx, _gate_up_gradient(dh, x, gate_up, rows) if wanted[1] else None
+    parts = wanted.x or wanted.gate_up, wanted.down, wanted.weights
+    dh, weighted, dweights = products.gate_gradient(dy, down, rows.offsets, rows.tokens, gate, h, weights, parts)
+    return dh, None if weighted is None else _down_gradient(dy, weighted, down, rows), dweights
 
 
 @replayed
@@ -97,24 +98,17 @@ _rehearsed: set[tuple[Any, ...]] = set()
 
 
 def compile_together(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate: Gate,
-    wanted: tuple[bool, bool, bool, bool],
+    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: Gate, wanted: Wanted
 ) -> None:
     """Before the first step of a kind, compile all its kernels at once. In turn, they could take a minute."""
-    kind = x.dtype, x.shape[0].bit_length(), ids.shape[1], down.shape, down.stride(), gate, wanted
-    if kind in _rehearsed:
-        return
 
     def step() -> None:
-        out, _, h, rows = forward(x, gate_up, down, ids, weights, gate, True)
-        dh = down_backward(out, h, None, down, weights, rows, gate, (any(wanted[:2]), *wanted[2:]))[0]
-        del out, _, h
-        up_backward(dh, x, gate_up, rows, wanted[:2])
+        out, kept = forward(x, gate_up, down, ids, weights, gate, wanted)
+        saved = [x, gate_up, down, weights, *kept]
+        del kept
+        backward(out, saved, gate, wanted)
 
-    rehearse(x.device, step)
-    _rehearsed.add(kind)
+    kind = x.dtype, x.shape[0].bit_length(), ids.shape[1], down.shape, down.stride(), gate, wanted
+    if x.is_cuda and wanted.needs_h and kind not in _rehearsed:
+        rehearse(x.device, step)
+        _rehearsed.add(kind)

@@ -31,7 +31,7 @@ def all_products(T, H, I, E=8, K=2, dtype=torch.bfloat16, transposed=False):
 
 
 def products_among(binaries):
-    return [binary for binary in binaries if binary.name != "_zeros_kernel"]
+    return [binary for binary in binaries if binary.name not in ("_zeros_kernel", "_add_up_kernel")]
 
 
 @pytest.mark.parametrize(

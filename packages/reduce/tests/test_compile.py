@@ -42,6 +42,14 @@ def test_mixed_dtypes_and_wide_indices(binaries, rows, weights):
     torch.autograd.grad(reduce_fused(*inputs, row_of_slot.long()).sum(), inputs)
 
 
+@pytest.mark.parametrize(
+    "H, K, dtype", [(2048, 10, torch.bfloat16), (2051, 8, torch.float32), (768, 16, torch.float64)]
+)
+def test_a_few_tokens_fit_in_registers(binaries, H, K, dtype):
+    reduce_fused(*arguments(3, H, K, dtype))
+    assert len(binaries) == 1
+
+
 def test_e4m3_is_rounded_once(binaries):
     reduce_fused(*arguments(4096, 2048, 8), "e4m3")
     assert "e4m3x2.f16x2" not in binaries[0].asm.get("ptx", "")

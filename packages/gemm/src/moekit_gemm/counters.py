@@ -1,4 +1,4 @@
-"""Small buffers that a product needs filled first. PyTorch's kernels would break the chain of overlapped launches."""
+"""The small jobs around a product. PyTorch's kernels would break the chain of overlapped launches."""
 
 import torch
 import triton
@@ -23,6 +23,24 @@ def _zeros_kernel(out: tl.tensor, count: tl.tensor) -> None:
 def zeros(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
     out = empty(like, *shape, dtype=dtype)
     launch(_zeros_kernel, cdiv(out.numel(), _BLOCK.value), out.device, out, out.numel())
+    return out
+
+
+@triton.jit(do_not_specialize=["parts", "stride", "count"])
+def _add_up_kernel(shares: tl.tensor, parts: tl.tensor, stride: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
+    wait_for_inputs()
+    i = tl.program_id(0).to(tl.int64) * 256 + tl.arange(0, 256)
+    total = tl.zeros([256], tl.float32)
+    for first in range(0, parts, 8):
+        part = first + tl.arange(0, 8)[:, None]
+        total += tl.sum(tl.load(shares + part.to(tl.int64) * stride + i, (part < parts) & (i < count), other=0), 0)
+    tl.store(out + i, total, i < count)
+
+
+def add_up(shares: Tensor, out: Tensor) -> Tensor:
+    """Fill the contiguous `out` with the sums of the first columns of `shares`."""
+    count = out.numel()
+    launch(_add_up_kernel, cdiv(count, 256), out.device, shares, len(shares), shares.stride(0), out, count, num_warps=8)
     return out
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import hopper, portable
 from ._replay import empty
 from ._runtime import target
+from .counters import add_up
 from .gates import Gate
 from .gather import Gather
 from .job import Job
@@ -54,11 +55,12 @@ def gate_gradient(
     """Backward through `y = weight * gate(h) @ w[e].T`, with one of the contiguous `weights` for each slot.
 
     Returns those that are `wanted` of: the gradient of `h`; `weight * gate(h)`, from which that of `w` follows; and
-    fp32 shares [any, slots] that add up to the gradient of `weights`.
+    the gradient of `weights`.
     """
     dh = _new_rows(dy, gather, h.shape[1]) if wanted[0] else None
     weighted = _new_rows(dy, gather, w.shape[2]) if wanted[1] else None
-    return dh, weighted, _run(Job(_dense(dy), w, offsets, gather, weighted, False, gate, h, dh, weights, wanted[2]))
+    shares = _run(Job(_dense(dy), w, offsets, gather, weighted, False, gate, h, dh, weights, wanted[2]))
+    return dh, weighted, None if shares is None else add_up(shares, empty(weights, *weights.shape))
 
 
 def weight_gradient(x: Tensor, dy: Tensor, offsets: Tensor, gather: Gather | None, out: Tensor) -> Tensor:

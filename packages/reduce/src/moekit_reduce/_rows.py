@@ -36,8 +36,9 @@ class Tile(NamedTuple):
         return {"COLUMNS": self.columns, "DEPTH": self.depth, "SLOTS": slots, "num_warps": self.warps}
 
 
-# Too few to keep memory busy, so what counts is how often a program waits for it.
-_FEW_TOKENS = Tile(columns=256, depth=8, warps=1)
+def few_tokens_tile(K: int) -> Tile:
+    """For too few to keep memory busy: what counts is how often a program waits for it."""
+    return Tile(256, depth=8, warps=1) if K <= 8 else Tile(128, depth=16, warps=1)
 
 
 @functools.cache
@@ -344,7 +345,7 @@ def sum_rows(
     family, arch, *_ = target(device)
     if family == "reference":
         return sum_rows_reference(y, row_of_slot, weights, out, row_scales, scale, round_products)
-    tile = sum_tile(H, y.itemsize) if T * H > 2**19 else _FEW_TOKENS
+    tile = sum_tile(H, y.itemsize) if T * H > 2**19 else few_tokens_tile(K)
     destination = as_bytes(out) if out.itemsize == 1 and not _casts_to_e4m3(arch) else out
     matrices = strided(y), strided(row_of_slot), strided(weights), strided(destination)
     arguments = *matrices, row_scales, scale, T, K, L, H

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import launch, start_next_kernel, wait_for_inputs
+from .._launch import launch, launches_overlap, start_next_kernel, wait_for_inputs
 from .._replay import empty
 from .._runtime import Target, cdiv, next_power_of_2
 from ..gates import Gate
@@ -17,19 +17,23 @@ from .epilogues import finish
 from .mainloop import matrix, multiply_rows, precision
 from .tiles import decode_tiles
 
+_GAP_BYTES = 6 * 2**20  # what memory delivers in the 2 µs between two kernels
+
 
 def decodes(w: Tensor, ids: Tensor) -> bool:
     """Whether this suits such weights and `ids` [T, K]. With more tokens, masked rows take longer than the weights."""
     return ids.shape[0] <= (64 if w.itemsize == 2 else 16) and ids.shape[1] <= 16 and w.numel() > 0
 
 
-@triton.jit(do_not_specialize=["tokens", "experts"])
+@triton.jit(do_not_specialize=["lines", "tokens", "experts"])
 def _decode_kernel(
     x: tl.tuple,
     w: tl.tuple,
     out: tl.tuple,
     ids: tl.tensor,
     row_of_slot: tl.tensor,
+    ahead: tl.tuple,
+    lines: tl.tensor,
     tokens: tl.tensor,
     experts: tl.tensor,
     inner: tl.tensor,
@@ -64,28 +68,38 @@ def _decode_kernel(
     if works:
         source = row if GATE is None else tl.where(row >= 0, token, -1)
         total = multiply_rows(x, source, w, expert, first, width, inner, inner, WIDTH, N, DEPTH, PRECISION)
+        if GATE is not None and launches_overlap():
+            _prefetch(ahead.data + expert.to(tl.int64) * ahead.strides[0], lines // across, first // WIDTH)
         finish(total, out, None, row, row >= 0, first, width, GATE)
 
 
+@triton.jit
+def _prefetch(data: tl.tensor, lines: tl.tensor, part: tl.tensor) -> None:
+    """Start bringing the `part`th run of so many lines of 128 bytes into L2."""
+    for first in range(0, lines, 64):
+        line = part * lines + tl.minimum(first + tl.arange(0, 64), lines - 1)
+        address = data.to(tl.int64) + 128 * line
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [address], tl.int32, False, 1)
+
+
 def run(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate, card: Target) -> tuple[Tensor, Tensor]:
-    row_of_slot = empty(ids, *ids.shape, dtype=torch.int32)  # before any buffer of the first product is freed
-    return _multiply(_multiply(x, gate_up, ids, None, gate, card), down, ids, row_of_slot, None, card), row_of_slot
-
-
-def _multiply(x: Tensor, w: Tensor, ids: Tensor, row_of_slot: Tensor | None, gate: Gate | None, card: Target) -> Tensor:
-    (experts, inner, columns), (T, K), parts = w.shape, ids.shape, 2 if gate else 1
-    out = empty(x, T * K, columns // parts)
-    tiles = decode_tiles(w, ids, gate is not None, card)
-    launch(
-        _decode_kernel,
-        min(T * K, experts) * cdiv(columns, tiles.N),
-        x.device,
-        *map(matrix, (x, w, out)),
-        *(ids, row_of_slot, T, experts, inner, columns // parts),
-        GATE=gate and gate.kernel,
-        TOP_K=K,
-        CHOICES=next_power_of_2(K),
-        PRECISION=precision(x),
-        **tiles._asdict(),
-    )
-    return out
+    (T, K), (experts, I, H) = ids.shape, down.shape
+    a, y, row_of_slot = empty(x, T * K, I), empty(x, T * K, H), empty(ids, T, K, dtype=torch.int32)
+    # For one token the gap between the products counts, so the first fills it by starting on the second's weights.
+    dense = down.is_contiguous() or down.mT.is_contiguous()
+    lines = min(_GAP_BYTES // max(K, 1), I * H * down.itemsize) // 128 if T == 1 and dense else 0
+    for rows, w, out, activation in (x, gate_up, a, gate.kernel), (a, down, y, None):
+        tiles = decode_tiles(w, ids, activation is not None, card)
+        launch(
+            _decode_kernel,
+            min(T * K, experts) * cdiv(w.shape[2], tiles.N),
+            x.device,
+            *map(matrix, (rows, w, out)),
+            *(ids, row_of_slot, matrix(down), lines, T, experts, w.shape[1], out.shape[1]),
+            GATE=activation,
+            TOP_K=K,
+            CHOICES=next_power_of_2(K),
+            PRECISION=precision(x),
+            **tiles._asdict(),
+        )
+    return y, row_of_slot

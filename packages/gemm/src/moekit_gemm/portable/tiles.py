@@ -54,7 +54,8 @@ def decode_tiles(w: Tensor, ids: Tensor, gated: bool, card: Target) -> Tiles:
     if w.itemsize == 4:
         return Tiles(rows, 64, 32, 4, stages)
     if w.stride(1) != 1:
-        return Tiles(rows, 128 if gated or ids.shape[1] * columns > 64 * card.multiprocessors else 64, 128, 4, stages)
+        wide = gated or ids.shape[1] * columns > 64 * card.multiprocessors
+        return Tiles(rows, 128, 128, 4, stages) if wide else Tiles(rows, 64, 128, 4, stages + 1)
     if rows > 16:
         return Tiles(rows, 128, 128, 4, stages)
     return Tiles(rows, 32, 128, 2, stages + 1) if gated and inner <= 2048 else Tiles(rows, 32, 256, 2, stages)
