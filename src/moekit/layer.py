@@ -61,7 +61,7 @@ def _infer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tenso
     rows, ids, weights = _by_token(x, ids, weights)
     if products.decodes(down, ids):
         y, row_of_slot = products.decode(rows, gate_up.mT, down.mT, ids, activation)
-        out = reduce_fused(y, weights.detach(), row_of_slot)
+        out = reduce_fused(y, weights, row_of_slot)
     else:
         out = steps.forward(rows, gate_up, down, ids, weights, activation, steps.Wanted())[0]
     return out if x.ndim == 2 else out.view(x.shape)

@@ -49,7 +49,7 @@ def forward(
     rows = Rows(*plan(ids, down.shape[0])[1:])
     a, h = products.multiply_and_gate(x, gate_up.mT, rows.offsets, rows.tokens, gate, wanted.needs_h)
     y = products.multiply(a, down.mT, rows.offsets)
-    return reduce_fused(y, weights.detach(), rows.row_of_slot), (a if h is None else None, h, *rows)
+    return reduce_fused(y, weights, rows.row_of_slot), (a if h is None else None, h, *rows)
 
 
 def backward(dy: Tensor, saved: list[Any], gate: Gate, wanted: Wanted) -> tuple[Tensor | None, ...]:

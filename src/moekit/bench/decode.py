@@ -25,7 +25,8 @@ def suite(settings: Settings) -> Iterator[Table]:
         _, H, I, E, K = sizes.values()
         gate_up, down = (nn.Parameter(settings.expert_weights(E, *shape), False) for shape in [(2 * I, H), (H, I)])
         del sizes["T"]
-        yield Table(model, sizes, [record for T in TOKENS for record in _measure(settings, gate_up, down, T, K)])
+        tokens = [T for T in TOKENS if T == settings.fit(T=T)["T"]]
+        yield Table(model, sizes, [record for T in tokens for record in _measure(settings, gate_up, down, T, K)])
 
 
 def _measure(settings: Settings, gate_up: nn.Parameter, down: nn.Parameter, T: int, K: int) -> Iterator[Record]:

@@ -33,7 +33,7 @@ def bins(E: int) -> int:
 
 
 def sort_tile_of(slots: int, E: int) -> SortTile:
-    return SortTile(slots, warps=4 if slots <= 512 and E <= 1024 else 8, summed=min(16384 // bins(E), 128))
+    return SortTile(slots, warps=4 if slots <= 512 and E <= 256 else 8, summed=min(16384 // bins(E), 128))
 
 
 @functools.lru_cache

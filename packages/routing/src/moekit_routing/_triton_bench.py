@@ -13,7 +13,7 @@ from ._launch import launch, wait_for_inputs
 from ._replay import empty, replayed
 from ._route import run, run_reference
 from ._router import Router, checked_router
-from ._runtime import FLOATS, INDICES, cdiv, check, check_int, target
+from ._runtime import FLOATS, INDICES, cdiv, check, check_int, has_kernels
 from ._search import find_run
 from ._sort import Plan
 from ._tiles import bins
@@ -41,8 +41,7 @@ class RoutingData:
 
     def n_blocks(self, n_rows: int, block_m: int) -> int:
         """The most tiles that `n_rows` can need: every expert but one has a single row."""
-        singles = min(n_rows, self.n_expts_tot - 1)
-        return singles + cdiv(n_rows - singles, block_m)
+        return _most_tiles(n_rows, block_m, self.n_expts_tot)
 
 
 @dataclass
@@ -126,27 +125,30 @@ def _metadata_kernel(
 
 
 @replayed
-def _metadata(counts: Tensor, most_tiles: int, block_m: int) -> Tensor:
-    E = counts.shape[0]
-    buffer = empty(counts, 3 * E + 2 + most_tiles, dtype=torch.int32)
+def _metadata(counts: Tensor, E: int, n_rows: int, block_m: int) -> tuple[Tensor, tuple[int, ...]]:
+    """The buffer, and the sizes of its parts."""
+    E = check_int("n_expts_tot", E, 1, MAX_EXPERTS)
+    check("expt_hist", counts, (E,), INDICES)
+    block_m = check_int("block_m", block_m, 1)
+    most_tiles = _most_tiles(check_int("n_rows", n_rows, 0), block_m, E)
+    sizes = E, E + 1, E + 1, most_tiles
+    if not has_kernels(counts):
+        return metadata_reference(counts, most_tiles, block_m), sizes
+    buffer = empty(counts, sum(sizes), dtype=torch.int32)
     programs, args = max(cdiv(most_tiles, 128), 1), (counts.contiguous(), buffer, most_tiles)
     launch(_metadata_kernel, programs, counts.device, *args, BLOCK_M=block_m, E=E, BINS=bins(E), BLOCK=128)
-    return buffer
+    return buffer, sizes
 
 
 def compute_metadata(routing_data: RoutingData, n_rows: int, block_m: int) -> ExptData:
     """Cut each expert's rows, `n_rows` at most in all, into tiles of `block_m`."""
-    counts, E = routing_data.expt_hist, routing_data.n_expts_tot
-    if counts is None:
+    if routing_data.expt_hist is None:
         return ExptData(None, None, None, None, None)
-    E = check_int("n_expts_tot", E, 1, MAX_EXPERTS)
-    check("expt_hist", counts, (E,), INDICES)
-    n_rows = check_int("n_rows", n_rows, 0)
-    block_m = check_int("block_m", block_m, 1)
-    most_tiles = routing_data.n_blocks(n_rows, block_m)
-    if target(counts.device).family == "reference":
-        buffer = metadata_reference(counts, most_tiles, block_m)
-    else:
-        buffer = _metadata(counts, most_tiles, block_m)
-    hist, offs, _, blocks = buffer.split_with_sizes((E, E + 1, E + 1, most_tiles))
-    return ExptData(hist, offs, buffer[3 * E + 1], blocks, buffer)
+    buffer, sizes = _metadata(routing_data.expt_hist, routing_data.n_expts_tot, n_rows, block_m)
+    hist, offs, first_tiles, blocks = buffer.split_with_sizes(sizes)
+    return ExptData(hist, offs, first_tiles[-1], blocks, buffer)
+
+
+def _most_tiles(n_rows: int, block_m: int, E: int) -> int:
+    singles = min(n_rows, E - 1)
+    return singles + cdiv(n_rows - singles, block_m)

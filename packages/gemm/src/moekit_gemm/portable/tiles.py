@@ -51,13 +51,14 @@ def decode_tiles(w: Tensor, ids: Tensor, gated: bool, card: Target) -> Tiles:
     """Narrow where one token's few experts must occupy every multiprocessor, and deep enough to keep memory busy."""
     (_, inner, columns), rows = w.shape, max(next_power_of_2(ids.shape[0]), 16)
     stages = 2 if card.arch.startswith("gfx") else 3
+    warps = 8 if rows == 64 and card.arch != "sm_90" else 4  # without wgmma, the operands need registers too
     if w.itemsize == 4:
         return Tiles(rows, 64, 32, 4, stages)
     if w.stride(1) != 1:
         wide = gated or ids.shape[1] * columns > 64 * card.multiprocessors
-        return Tiles(rows, 128, 128, 4, stages) if wide else Tiles(rows, 64, 128, 4, stages + 1)
+        return Tiles(rows, 128, 128, warps, stages) if wide else Tiles(rows, 64, 128, warps, stages + 1)
     if rows > 16:
-        return Tiles(rows, 128, 128, 4, stages)
+        return Tiles(rows, 128, 128, warps, stages)
     return Tiles(rows, 32, 128, 2, stages + 1) if gated and inner <= 2048 else Tiles(rows, 32, 256, 2, stages)
 
 
