@@ -29,7 +29,8 @@ def run(job: Job, card: Target) -> Tensor | None:
         launch(weights_kernel, programs, x.device, *args, **constants)
         return None
     dweights = job.new_dweights(across)
-    lanes = 128 if job.offsets.shape[0] < 512 else 512
+    # A program that takes many tiles moves few experts at a time, and one warp's search needs no barriers.
+    lanes = 32 if programs <= 2 * card.multiprocessors and tiles.M == 128 else 128 if len(job.offsets) < 512 else 512
     args += (job.h, job.dh, job.weights, dweights)
     launch(rows_kernel, programs, x.device, *args, GATE=job.gate and job.gate.kernel, LANES=lanes, **constants)
     return dweights

@@ -20,7 +20,7 @@ class Tiles(NamedTuple):
 
 def is_thin(job: Job) -> bool:
     """Whether experts have so few rows that a product takes as long as reading their weights."""
-    return not job.over_rows and job.rows <= 32 * job.b.shape[0]
+    return not job.over_rows and job.rows <= 24 * job.b.shape[0]
 
 
 def choose_tiles(job: Job, card: Target) -> Tiles:
