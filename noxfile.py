@@ -56,7 +56,7 @@ def integration(session: nox.Session) -> None:
 
 @nox.session(tags=["full"], default=False)
 def slow(session: nox.Session) -> None:
-    """Run the tests that start several processes."""
+    """Run the tests that start several processes, or go through all of transformers' models."""
     pytest(session, "-m", "slow")
 
 
