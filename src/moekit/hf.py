@@ -38,8 +38,6 @@ def _verdict(module: Any) -> str:
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     first = "gate_up_proj" if module.has_gate else "up_proj"
     x, up, down = hidden_states, _stored(module, getattr(module, first)), _stored(module, module.down_proj)
-    if torch.is_autocast_enabled(x.device.type):
-        x, up, down = (t.to(torch.get_autocast_dtype(x.device.type)) for t in (x, up, down))
     if _obstacle(module, down.shape[2]):
         activation = module._apply_gate if module.has_gate else module.act_fn
         biases = (getattr(module, f"{first}_bias"), module.down_proj_bias) if module.has_bias else None

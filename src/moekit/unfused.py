@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -25,6 +26,8 @@ def experts(
 
     `biases` are added after the two products, and `norm(rows, their ids)` is applied before the weights.
     """
+    if torch.is_autocast_enabled(x.device.type):
+        x, up, down = (t.to(torch.get_autocast_dtype(x.device.type)) for t in (x, up, down))
     _, offsets, slot_of_row, row_of_slot = plan(ids, len(down))
     # An empty slot leaves a row of zeros, which passes for expert 0's and is never summed.
     expert = ids.flatten()[slot_of_row].long().where(slot_of_row >= 0, 0)
