@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.utils._pytree import tree_map_only
 
 from ._runtime import has_kernels, on_stream, switches
 
@@ -65,12 +67,15 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch._C._are_functorch_transforms_active():  # their tensors have no address
+        if is_compiling() or torch._C._are_functorch_transforms_active():  # their tensors have no address
             return function(*args, **kwargs)
         tensors: list[Tensor] = []
-        key = switches(), _describe((*args, *kwargs.items()) if kwargs else args, tensors)
         try:
+            key = switches(), _describe((*args, *kwargs.items()) if kwargs else args, tensors)
             recipe = recipes.get(key)
+        except _LazyZeros:
+            args, kwargs = tree_map_only(Tensor, _with_memory, (args, kwargs))
+            return function(*args, **kwargs)
         except TypeError:  # an argument of the wrong type, which the function's checks will name
             return function(*args, **kwargs)
         # A dispatch mode, as in selective checkpointing, must see the same operators at every call.
@@ -96,6 +101,14 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
+class _LazyZeros(Exception):
+    """Autograd passes on a gradient that it knows to be zero, as that of `sgn`, in a tensor without memory."""
+
+
+def _with_memory(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(tensor.shape) if tensor._is_zerotensor() else tensor
+
+
 def _describe(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
     """All that a recipe may depend on. The tensors among `args` are added to `tensors`."""
     key: list[Any] = []
@@ -104,6 +117,8 @@ def _describe(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
             key += type(arg), arg
         elif isinstance(arg, Tensor):
             if not (address := arg.data_ptr()) and arg.numel() and not arg.is_meta and has_kernels(arg):
+                if arg._is_zerotensor():
+                    raise _LazyZeros
                 raise ValueError(
                     f"a {type(arg).__name__} of shape {list(arg.shape)} has no memory for the kernels to use. "
                     "Pass a DTensor's to_local(), an asynchronous collective's wait(), or an unsharded parameter"
