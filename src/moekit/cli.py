@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from moekit import bench
+from moekit import bench, info
 from moekit.bench.check import WrongResult
 from moekit.bench.peers import PEERS
 from moekit.bench.workload import DTYPES, MODELS, STANDARD, Settings, Shape
@@ -17,11 +17,29 @@ from moekit.bench.workload import DTYPES, MODELS, STANDARD, Settings, Shape
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="moekit", description="Mixture-of-Experts kernels for PyTorch.")
-    summary = "Check moekit's results on this machine, then time it beside its peers and the hardware's limits."
-    command = parser.add_subparsers(required=True).add_parser("bench", help=summary, description=summary)
-    _add_bench_arguments(command)
-    args = parser.parse_args(argv)
+    commands = parser.add_subparsers(required=True)
 
+    summary = "Check moekit's results on this machine, then time it beside its peers and the hardware's limits."
+    command = commands.add_parser("bench", help=summary, description=summary)
+    _add_bench_arguments(command)
+    command.set_defaults(run=lambda args: _bench(command, args))
+
+    summary = "Print the versions, each card and the kernels that it gets, for a bug report."
+    commands.add_parser("info", help=summary, description=summary).set_defaults(run=lambda args: _info())
+
+    args = parser.parse_args(argv)
+    args.run(args)
+
+
+def _info() -> None:
+    try:
+        for line in info.lines():
+            print(line)
+    except ValueError as error:
+        sys.exit(f"moekit info: {error}")
+
+
+def _bench(command: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         command.error("--device cuda needs a GPU, and torch sees none")
     if args.chart and "layer" not in args.suites:

@@ -1,9 +1,7 @@
 """The results: their record, the printed tables and the JSON file."""
 
-import importlib.metadata
 import json
 import math
-import platform
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from rich.console import Console
 
 from moekit._runtime import target
 from moekit.bench.workload import Settings
+from moekit.info import versions
 
 FORMAT = 1  # fields may be added; one that changes its name or meaning needs a new number
 
@@ -46,15 +45,13 @@ class Table(NamedTuple):
 def conditions(settings: Settings) -> dict[str, Any]:
     """The machine, the settings and the versions of whatever is installed."""
     gpu = settings.device.type == "cuda"
-    packages = ("moekit", "torch", "triton", "transformers")
     return {
         "device": torch.cuda.get_device_name() if gpu else "CPU",
         "kernels": target(torch.empty(0, device=settings.device).device).family,
         "dtype": settings.dtype,
         "routing": settings.routing,
         "transposed": settings.transposed,
-        "python": platform.python_version(),
-        **{name: found.version for name in packages for found in importlib.metadata.distributions(name=name)},
+        **versions(),
     }
 
 
