@@ -2,8 +2,11 @@
 
 With a GPU, kernels run on it. Without one, the portable kernels run in Triton's interpreter. With
 `--compile-for ARCH`, only the tests that take the `binaries` fixture run, and their kernels are only compiled.
+
+On a GPU, MOEKIT_TARGET=ARCH runs the tests with that architecture's tiles.
 """
 
+import importlib
 import os
 
 import hypothesis
@@ -15,6 +18,7 @@ GPU = torch.cuda.is_available()
 
 def pytest_addoption(parser):
     parser.addoption("--compile-for", metavar="ARCH", help="compile every kernel for this architecture; run none")
+    parser.addoption("--examples", metavar="N", type=int, default=20, help="cases per property test (default: 20)")
 
 
 def pytest_configure(config):
@@ -23,15 +27,26 @@ def pytest_configure(config):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=20,
+        max_examples=config.getoption("--examples"),
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("seeded")
-    if not GPU and not config.getoption("--compile-for"):
+    if config.getoption("--compile-for"):
+        return
+    if not GPU:
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
         from testing import interpreter
 
         interpreter.repair()
+    elif os.environ.get("MOEKIT_TARGET"):
+        for package in "moekit", "moekit_routing", "moekit_permute", "moekit_gemm", "moekit_reduce":
+            keep_references(importlib.import_module(f"{package}._runtime"))
+
+
+def keep_references(runtime):
+    """A named architecture sends CPU tensors to the kernels too, and beside a GPU no interpreter is there for them."""
+    target = runtime._target
+    runtime._target = lambda device, override: target(device, "" if device.type == "cpu" else override)
 
 
 def pytest_collection_modifyitems(config, items):
