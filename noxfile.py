@@ -1,13 +1,18 @@
 """Every check of the project. `uv run nox` runs the usual ones, and `uv run nox -t full` all of them.
 
-They run in the environment that `uv run` made. Only `install` makes its own.
+They run in the environment that `uv run` made, whose locked versions are the newest supported. Only `install` and
+`oldest` make their own.
 """
 
+import email
 import functools
+import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 import nox
@@ -17,12 +22,15 @@ nox.options.default_venv_backend = "none"
 ROOT = Path(__file__).parent
 PACKAGES = ["routing", "permute", "gemm", "reduce"]
 ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
+OLDEST_PYTHON = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"].removeprefix(">=")
 
 
-def pytest(session: nox.Session, *args: str) -> None:
+def pytest(session: nox.Session, *args: str, **env: str) -> None:
     """Arguments after `--` go to pytest. Each worker holds a copy of torch, and on a GPU its own share of memory."""
     workers = "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"
-    session.run("pytest", "--quiet", *workers, *args, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    env["OMP_NUM_THREADS"] = "1"
+    passing = [0, 5] if session.posargs else [0]  # with 5, a `-k` left this run no tests
+    session.run("pytest", "--quiet", *workers, *args, *session.posargs, env=env, success_codes=passing)
 
 
 @nox.session(tags=["full"])
@@ -45,7 +53,7 @@ def types(session: nox.Session) -> None:
 @nox.parametrize("package", PACKAGES, ids=PACKAGES)
 def unit(session: nox.Session, package: str) -> None:
     """Test one package."""
-    pytest(session, f"packages/{package}")
+    pytest(session, f"packages/{package}", "-m", "not slow")
 
 
 @nox.session(tags=["full"])
@@ -60,12 +68,46 @@ def slow(session: nox.Session) -> None:
     pytest(session, "-m", "slow")
 
 
+@nox.session(tags=["full"], default=False, venv_backend="uv", python=OLDEST_PYTHON)
+def oldest(session: nox.Session) -> None:
+    """With each dependency at its declared lower bound, run the tests and compile every kernel for sm_90."""
+    session.install("--resolution=lowest-direct", "--upgrade", "--editable", ".[lora,plot]")
+    session.install("--group=test")
+    session.run("moekit", "info")
+    pytest(session)
+    pytest(session, "--compile-for", "sm_90")
+
+
+def check_distribution(session: nox.Session, project: Path, wheel: Path) -> None:
+    """The wheel and the sdist beside it are typed and licensed, and describe a version that the changelog has."""
+    name, version = wheel.name.split("-")[:2]
+    stem, licence = f"{name}-{version}", (ROOT / "LICENSE").read_bytes()
+    with zipfile.ZipFile(wheel) as built, tarfile.open(wheel.with_name(f"{stem}.tar.gz")) as source:
+        metadata = email.message_from_bytes(built.read(f"{stem}.dist-info/METADATA"))
+        fields = "Summary", "License-Expression", "Keywords", "Classifier", "Requires-Python"
+        present = {
+            "py.typed in the wheel": f"{name}/py.typed" in built.namelist(),
+            "py.typed in the sdist": f"{stem}/src/{name}/py.typed" in source.getnames(),
+            "the licence in the wheel": built.read(f"{stem}.dist-info/licenses/LICENSE") == licence,
+            "the licence in the sdist": source.extractfile(f"{stem}/LICENSE").read() == licence,
+            "a readme": metadata.get_payload(),
+            "a changelog entry": f"## {version}" in (project / "CHANGELOG.md").read_text(),
+            "dependencies that outlive the checkout": "file:" not in str(metadata.get_all("Requires-Dist")),
+            **{field: metadata[field] for field in fields},
+        }
+    if missing := [what for what, found in present.items() if not found]:
+        session.error(f"{stem} lacks {', '.join(missing)}")
+
+
 @nox.session(tags=["full"])
 def install(session: nox.Session) -> None:
-    """Outside the checkout, use each package alone, all the wheels together, and HEAD from a git URL."""
+    """Check the builds. Outside the checkout, use each wheel alone, all of them together, and HEAD from a git URL."""
     with tempfile.TemporaryDirectory() as folder:
         session.run("uv", "build", "--quiet", "--all-packages", "--out-dir", folder, env={"MOEKIT_RELEASE": "1"})
         wheels = {wheel.name.split("-")[0]: str(wheel) for wheel in Path(folder).glob("*.whl")}
+        projects = {"moekit": ROOT} | {f"moekit_{package}": ROOT / "packages" / package for package in PACKAGES}
+        for name, project in projects.items():
+            check_distribution(session, project, Path(wheels[name]))
 
         def run_with(requirements: list[str], *command: str) -> None:
             """In a new environment, whose files uv links from its cache."""
@@ -78,24 +120,40 @@ def install(session: nox.Session) -> None:
         for package in PACKAGES:
             run_with([wheels[f"moekit_{package}"]], "python", "-c", f"import moekit_{package}")
         run_with(list(wheels.values()), "moekit", "bench")
-        run_with([f"git+{ROOT.as_uri()}"], "moekit", "bench")
+        run_with([f"git+{ROOT.as_uri()}"], "moekit", "info")
+
+
+CARD = """
+import torch
+from moekit._runtime import ARCHITECTURES, target
+
+card = target(torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
+print(card.arch, *(arch for arch, (shared_memory, _) in ARCHITECTURES.items() if shared_memory <= card.shared_memory))
+"""
 
 
 @functools.cache
-def card() -> str:
-    """The architecture of this machine's GPU, or "cpu". Asked in another process, so that nox holds no GPU memory."""
-    script = "import torch; from moekit._runtime import target; "
-    script += "print(target(torch.device('cuda:0' if torch.cuda.is_available() else 'cpu')).arch)"
-    return subprocess.check_output([sys.executable, "-c", script], text=True).strip()
+def card() -> list[str]:
+    """The architecture of this machine's GPU, or "cpu", and then those whose tiles fit in its shared memory.
+
+    Asked in another process, so that nox holds no GPU memory.
+    """
+    env = os.environ | {"MOEKIT_TARGET": ""}
+    return subprocess.check_output([sys.executable, "-c", CARD], env=env, text=True).split()
 
 
 def architecture(session: nox.Session) -> None:
-    """Run the tests on a card of this architecture, or without one, compile every kernel for it."""
-    if card() == session.name:
+    """Test on a card of this architecture. Without one, compile for it, and run its tiles on any card they fit."""
+    arch, (own, *fitting) = session.name, card()
+    if arch == own:
         pytest(session)
+        return
+    pytest(session, "--compile-for", arch)
+    if arch in fitting:
+        pytest(session, "-m", "not slow", MOEKIT_TARGET="sm_90,portable" if arch == "sm_90" else arch)
+        session.warn(f"No {arch} card here: its kernels were compiled, and its portable tiles were run on {own}.")
     else:
-        pytest(session, "--compile-for", session.name)
-        session.warn(f"No {session.name} card here: its kernels were only compiled, and none was run.")
+        session.warn(f"No {arch} card here: its kernels were only compiled, and none was run.")
 
 
 for name in ARCHITECTURES:
