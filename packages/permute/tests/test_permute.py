@@ -112,7 +112,7 @@ def test_outputs_and_gradients(place, kind, T, K, E, H, size, dtype, index_dtype
 def test_rows_are_found_across_blocks_of_slots_and_of_experts(device, kind, E, busy):
     case = Case(kind, torch.randperm(E)[torch.randint(busy, (200, 3))], E, 1 + 600 // E, device)
     ends = {"padded_bins": case.padded_bins} if kind == "padded" else {"capacity": case.size}
-    row_of_slot, owners = locate(Layout(case.indices, case.bins, 3, **ends), len(case.slot_of_row), find_padding=True)
+    row_of_slot, owners = locate(Layout(case.indices, case.bins, 3, **ends), len(case.slot_of_row), True)
     rows = {slot: row for row, slot in case.pairs}
     assert row_of_slot.flatten().tolist() == [rows.get(slot, -1) for slot in range(600)]
     assert (owners < 0).tolist() == [slot is None for slot in case.slot_of_row]

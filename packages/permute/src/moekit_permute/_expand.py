@@ -18,7 +18,8 @@ from ._rows import (
     strided,
     zero_rows,
 )
-from ._runtime import INDICES, cdiv, check, target
+from ._runtime import INDICES, cdiv, check, has_kernels
+from ._trace import traceable
 
 
 def expand_to_fused(x: Tensor, token_topk_to_pos: Tensor, pos_to_expert: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ def expand_to_fused_with_sf(
         raise TypeError(f"x must be a pair (x, x_sf), got {type(x).__name__}")
     data, scales = x
     _check(data, token_topk_to_pos, pos_to_expert)
-    (T, H), K, L, device = data.shape, token_topk_to_pos.shape[1], pos_to_expert.shape[0], data.device
+    (T, H), device = data.shape, data.device
     if num_per_channels not in (32, 128):
         raise ValueError(f"num_per_channels must be 32 or 128, got {num_per_channels!r}")
     check("x_sf", scales, dtypes=(torch.float32, torch.int32), device=device)
@@ -61,19 +62,30 @@ def expand_to_fused_with_sf(
         raise ValueError("use_tma_aligned_col_major_sf must be True for int32 x_sf, got False")
     S = cdiv(H, int(num_per_channels) * (4 if packed else 1))
     check("x_sf", scales, (T, S))
+    return _expand_scaled(data, scales, token_topk_to_pos, pos_to_expert, bool(use_tma_aligned_col_major_sf))
 
-    out = data.new_empty(L, H)
-    out_scales = scales.new_empty_strided((L, S), (1, cdiv(L, 4) * 4) if use_tma_aligned_col_major_sf else (S, 1))
-    if target(device).family == "reference":
-        copy_rows_reference(data, token_topk_to_pos, out)
-        copy_rows_reference(scales, token_topk_to_pos, out_scales)
-    else:
-        matrices = map(strided, (as_bytes(data), scales, token_topk_to_pos, as_bytes(out), out_scales))
-        arguments = *matrices, pos_to_expert.contiguous(), T, K, L, H, S
-        tile = copy_tile(H, data.itemsize, dot=False)
-        launch(
-            _expand_scaled_kernel, copy_programs(T, L), device, *arguments, THREADS=32 * tile.warps, **tile.constants(K)
-        )
+
+def _empty_rows(x: Tensor, scales: Tensor, _: Tensor, owners: Tensor, column_major: bool) -> tuple[Tensor, Tensor]:
+    L, S = owners.shape[0], scales.shape[1]
+    return x.new_empty(L, x.shape[1]), scales.new_empty_strided((L, S), (1, cdiv(L, 4) * 4) if column_major else (S, 1))
+
+
+@traceable(_empty_rows)
+def _expand_scaled(
+    x: Tensor, scales: Tensor, row_of_slot: Tensor, owners: Tensor, column_major: bool
+) -> tuple[Tensor, Tensor]:
+    out, out_scales = _empty_rows(x, scales, row_of_slot, owners, column_major)
+    if not has_kernels(x):
+        copy_rows_reference(x, row_of_slot, out)
+        copy_rows_reference(scales, row_of_slot, out_scales)
+        return out, out_scales
+    (T, K), (L, H), S = row_of_slot.shape, out.shape, scales.shape[1]
+    matrices = map(strided, (as_bytes(x), scales, row_of_slot, as_bytes(out), out_scales))
+    arguments = *matrices, owners.contiguous(), T, K, L, H, S
+    tile = copy_tile(H, x.itemsize, dot=False)
+    launch(
+        _expand_scaled_kernel, copy_programs(T, L), x.device, *arguments, THREADS=32 * tile.warps, **tile.constants(K)
+    )
     return out, out_scales
 
 

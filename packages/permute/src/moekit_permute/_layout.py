@@ -13,7 +13,9 @@ from torch.nn import functional as F
 
 from ._launch import launch, start_next_kernel, wait_for_inputs
 from ._replay import empty, replayed
-from ._runtime import INDICES, cdiv, check, check_int, target
+from ._rows import owners_reference
+from ._runtime import INDICES, cdiv, check, check_int, has_kernels
+from ._trace import traceable
 
 # One place for each thread, so that the kernel's loads and stores agree on a layout.
 _BLOCK = 256
@@ -146,18 +148,31 @@ def _locate_kernel(
         tl.store(owners + rows, tl.where(taken, experts, -1), mask=rows < L)
 
 
+def _index_dtype(L: int) -> torch.dtype:
+    return torch.int32 if L < 2**31 else torch.int64
+
+
+def _fake_locate(layout: Layout, L: int, find_padding: bool) -> tuple[Tensor, Tensor | None]:
+    indices, top_k = layout.indices, layout.top_k
+    row_of_slot = indices.new_empty(indices.shape[0] // top_k, top_k, dtype=_index_dtype(L))
+    return row_of_slot, indices.new_empty(L, dtype=torch.int32) if find_padding and layout.has_padding else None
+
+
+@traceable(_fake_locate)
 @replayed
 def locate(layout: Layout, L: int, find_padding: bool) -> tuple[Tensor, Tensor | None]:
-    """The row of each slot [T, K], -1 if it is dropped; and the expert of each of the L rows, -1 if it is padding.
+    """The row of each slot [T, K], -1 if it is dropped; and a number for each of the L rows, -1 if it is padding.
 
-    The second is None unless it is asked for and the row copy will need it.
+    The second is None unless it is asked for and the layout has padding.
     """
     indices, bins, top_k, padded_bins, capacity = layout
     N, E, device = indices.shape[0], bins.shape[0], indices.device
-    if target(device).family == "reference":
-        return locate_reference(layout), None
-    row_of_slot = empty(indices, N // top_k, top_k, dtype=torch.int32 if L < 2**31 else torch.int64)
-    owners = empty(indices, L, dtype=torch.int32) if find_padding and layout.has_padding else None
+    find_padding = find_padding and layout.has_padding
+    if not has_kernels(indices):
+        row_of_slot = locate_reference(layout).to(_index_dtype(L))
+        return row_of_slot, owners_reference(row_of_slot, L) if find_padding else None
+    row_of_slot = empty(indices, N // top_k, top_k, dtype=_index_dtype(L))
+    owners = empty(indices, L, dtype=torch.int32) if find_padding else None
     lists = [t if t is None else t.contiguous() for t in (indices, bins if layout.has_padding else None, padded_bins)]
     programs = cdiv(N, _BLOCK) + (0 if owners is None else cdiv(L, _BLOCK))
     arguments = *lists, row_of_slot, owners, capacity or 0, N, L, E

@@ -10,6 +10,7 @@ from ._layout import Layout, count_rows, locate
 from ._replay import empty, replayed
 from ._rows import SUMMABLE, copy_rows, sum_rows, sum_rows_backward
 from ._runtime import FLOATS, INDICES, check, needs_grad
+from ._trace import traceable
 
 COPYABLE = (*SUMMABLE, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8, torch.int8, *INDICES)
 
@@ -18,7 +19,7 @@ def to_experts(x: Tensor, layout: Layout) -> Tensor:
     """Every gather: tokens [T, H] to rows [L, H]."""
     check("indices", layout.indices, (x.shape[0] * layout.top_k,))
     L = count_rows(layout)
-    return expand(_autocast(x), *locate(layout, L, find_padding=True), L)
+    return expand(_autocast(x), *locate(layout, L, True), L)
 
 
 def to_tokens(y: Tensor, weights: Tensor | None, layout: Layout) -> Tensor:
@@ -27,7 +28,7 @@ def to_tokens(y: Tensor, weights: Tensor | None, layout: Layout) -> Tensor:
         check("weights", weights, layout.indices.shape, SUMMABLE, y.device)
         weights = _autocast(weights).view(-1, layout.top_k)
     y = _autocast(y)
-    row_of_slot, owners = locate(layout, y.shape[0], find_padding=needs_grad(y))
+    row_of_slot, owners = locate(layout, y.shape[0], needs_grad(y))
     if needs_grad(y, weights):
         return _Scatter.apply(y, weights, row_of_slot, owners)
     return _scatter(y, weights, row_of_slot)
@@ -47,6 +48,7 @@ def _autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(kind)) if casts else tensor
 
 
+@traceable(lambda x, row_of_slot, owners, L: x.new_empty(L, x.shape[1]))
 @replayed
 def _expand(x: Tensor, row_of_slot: Tensor, owners: Tensor | None, L: int) -> Tensor:
     out = empty(x, L, x.shape[1])
@@ -54,6 +56,7 @@ def _expand(x: Tensor, row_of_slot: Tensor, owners: Tensor | None, L: int) -> Te
     return out
 
 
+@traceable(lambda y, weights, row_of_slot: y.new_empty(row_of_slot.shape[0], y.shape[1]))
 @replayed
 def _scatter(y: Tensor, weights: Tensor | None, row_of_slot: Tensor) -> Tensor:
     return sum_rows(y, row_of_slot, weights, round_products=weights is not None)
@@ -75,7 +78,7 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, weights: Tensor | None, row_of_slot: Tensor, owners: Tensor | None) -> Tensor:
         ctx.save_for_backward(row_of_slot, owners, weights, y if ctx.needs_input_grad[1] else None)
-        ctx.L = len(y) if ctx.needs_input_grad[0] else None
+        ctx.L = y.shape[0] if ctx.needs_input_grad[0] else None
         return _scatter(y, weights, row_of_slot)
 
     @staticmethod

@@ -1,18 +1,20 @@
 """`reduce_fused` and its gradients, on the row sum and the row copy."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_compiling
 from torch.nn import functional as F
 
 from ._launch import launch, wait_for_inputs
 from ._replay import empty, replayed
-from ._rows import SUMMABLE, at, is_filled, strided, sum_rows, sum_rows_backward
-from ._runtime import FLOATS, INDICES, cdiv, check, needs_grad, overlaps, target
+from ._rows import SUMMABLE, at, is_filled, owners_reference, strided, sum_rows, sum_rows_backward
+from ._runtime import FLOATS, INDICES, cdiv, check, has_kernels, needs_grad, overlaps
+from ._trace import traceable
 
 
 def reduce_fused(
@@ -42,71 +44,78 @@ def reduce_fused(
     if isinstance(x, tuple) and len(x) != 2:
         raise ValueError(f"x must be a tensor or a pair (x, x_sf), got a tuple of {len(x)}")
     y, row_scales = x if isinstance(x, tuple) else (x, None)
-    weights, row_of_slot = topk_weights, token_topk_to_pos
-    arguments = y, weights, row_of_slot, row_scales, fp8_format, sf
-    if not fp8_format and needs_grad(y, weights, row_scales, out):
-        _check(*arguments, out)
+    terms = _Terms(y, topk_weights, token_topk_to_pos, row_scales, fp8_format, sf)
+    if not fp8_format and needs_grad(y, topk_weights, row_scales, out):
         if out is not None:
             raise ValueError("out must be None when an argument requires a gradient, got a tensor")
-        if row_scales is not None:
-            weights = _scale_weights(weights, row_scales, row_of_slot, y.dtype)
-        return _Reduce.apply(y, weights, row_of_slot)
-    if out is not None:
-        _check(*arguments, out)
-        if overlaps(out, y, weights, row_of_slot, row_scales, sf):
-            return out.copy_(_reduce(*arguments, None))
-        torch.autograd.graph.increment_version(out)  # or a graph that saved it would not notice the overwrite
-    return _reduce(*arguments, out)
-
-
-@replayed
-def _reduce(
-    y: Tensor,
-    weights: Tensor | None,
-    row_of_slot: Tensor,
-    row_scales: Tensor | None,
-    fp8_format: str,
-    sf: Tensor | None,
-    out: Tensor | None,
-) -> Tensor:
-    dtype = _check(y, weights, row_of_slot, row_scales, fp8_format, sf, out)
+        weights = topk_weights
+        if row_scales is not None or sf is not None:  # which `_Reduce` does not see
+            terms.check()
+            weights = _slot_factors(terms)
+        return _Reduce.apply(y, weights, token_topk_to_pos)
     if out is None:
-        out = empty(y, row_of_slot.shape[0], y.shape[1], dtype=dtype)
-    return sum_rows(y, row_of_slot, weights, out, None if row_scales is None else row_scales.contiguous(), sf)
+        return _reduce(terms)
+    terms.check()
+    check("out", out, terms.shape, (terms.dtype,), y.device)
+    if is_compiling() or overlaps(out, y, topk_weights, token_topk_to_pos, row_scales, sf):
+        return out.copy_(_reduce(terms))
+    torch.autograd.graph.increment_version(out)  # or a graph that saved it would not notice the overwrite
+    return _reduce_into(terms, out)
 
 
-def _check(
-    y: Tensor,
-    weights: Tensor | None,
-    row_of_slot: Tensor,
-    row_scales: Tensor | None,
-    fp8_format: str,
-    sf: Tensor | None,
-    out: Tensor | None,
-) -> torch.dtype:
-    """Returns the result's dtype."""
-    if fp8_format not in ("", "e4m3"):
-        raise ValueError(f"fp8_format must be '' or 'e4m3', got {fp8_format!r}")
-    check("x", y, ("L", "H"), FLOATS if fp8_format else SUMMABLE)
-    (L, H), device, dtype = y.shape, y.device, torch.float8_e4m3fn if fp8_format else y.dtype
-    check("token_topk_to_pos", row_of_slot, ("T", "K"), INDICES, device)
-    T, K = row_of_slot.shape
-    if weights is not None:
-        check("topk_weights", weights, (T, K), SUMMABLE, device)
-    if row_scales is not None:
-        check("x_sf", row_scales, (L,), (torch.float32,), device)
-    if sf is not None:
-        if not fp8_format:
-            raise ValueError("sf must be None unless fp8_format is 'e4m3', got fp8_format=''")
-        check("sf", sf, (1,), (torch.float32,), device)
-    if out is not None:
-        check("out", out, (T, H), (dtype,), device)
-    return dtype
+class _Terms(NamedTuple):
+    """What is summed, and into which format."""
+
+    y: Tensor
+    weights: Tensor | None
+    row_of_slot: Tensor
+    row_scales: Tensor | None = None
+    fp8_format: str = ""
+    scale: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.row_of_slot.shape[0], self.y.shape[1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_format else self.y.dtype
+
+    def check(self) -> None:
+        if self.fp8_format not in ("", "e4m3"):
+            raise ValueError(f"fp8_format must be '' or 'e4m3', got {self.fp8_format!r}")
+        check("x", self.y, ("L", "H"), FLOATS if self.fp8_format else SUMMABLE)
+        device = self.y.device
+        check("token_topk_to_pos", self.row_of_slot, ("T", "K"), INDICES, device)
+        if self.weights is not None:
+            check("topk_weights", self.weights, self.row_of_slot.shape, SUMMABLE, device)
+        if self.row_scales is not None:
+            check("x_sf", self.row_scales, self.y.shape[:1], (torch.float32,), device)
+        if self.scale is not None:
+            if not self.fp8_format:
+                raise ValueError("sf must be None unless fp8_format is 'e4m3', got fp8_format=''")
+            check("sf", self.scale, (1,), (torch.float32,), device)
+
+    def sum(self, out: Tensor) -> Tensor:
+        row_scales = None if self.row_scales is None else self.row_scales.contiguous()
+        return sum_rows(self.y, self.row_of_slot, self.weights, out, row_scales, self.scale)
 
 
-def _scale_weights(weights: Tensor | None, row_scales: Tensor, row_of_slot: Tensor, dtype: torch.dtype) -> Tensor:
+@traceable(lambda terms: terms.y.new_empty(terms.shape, dtype=terms.dtype))
+@replayed
+def _reduce(terms: _Terms) -> Tensor:
+    terms.check()
+    return terms.sum(empty(terms.y, *terms.shape, dtype=terms.dtype))
+
+
+_reduce_into = replayed(_Terms.sum)
+
+
+def _slot_factors(terms: _Terms) -> Tensor:
     """The factor of each slot, as the kernel would form it, but where autograd sees both of its parts."""
-    L, wide = len(row_scales), torch.promote_types(dtype, torch.float32)
+    y, weights, row_of_slot, row_scales, *_ = terms
+    assert row_scales is not None
+    L, wide = y.shape[0], torch.promote_types(y.dtype, torch.float32)
     rows = row_of_slot.long().where(is_filled(row_of_slot, L), L)
     factors = F.pad(row_scales.to(wide), (0, 1)).gather(0, rows.flatten()).view(rows.shape)
     return factors if weights is None else weights.to(wide) * factors
@@ -123,11 +132,11 @@ def _claim_rows_kernel(
     tl.store(owners + rows, tokens, mask=(rows >= 0) & (rows < L))
 
 
-def _find_owners(row_of_slot: Tensor, L: int) -> Tensor | None:
-    """The token of each row, or -1. The reference has no need of them."""
+@traceable(lambda row_of_slot, L: row_of_slot.new_empty(L, dtype=torch.int32))
+def _find_owners(row_of_slot: Tensor, L: int) -> Tensor:
     (T, K), device, block = row_of_slot.shape, row_of_slot.device, 256
-    if target(device).family == "reference":
-        return None
+    if not has_kernels(row_of_slot):
+        return owners_reference(row_of_slot, L)
     owners = torch.full((L,), -1, dtype=torch.int32, device=device)
     launch(_claim_rows_kernel, cdiv(T * K, block), device, strided(row_of_slot), owners, T, K, L, BLOCK=block)
     return owners
@@ -136,9 +145,10 @@ def _find_owners(row_of_slot: Tensor, L: int) -> Tensor | None:
 class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, weights: Tensor | None, row_of_slot: Tensor) -> Tensor:
+        out = _reduce(_Terms(y, weights, row_of_slot))
         ctx.save_for_backward(row_of_slot, weights, y if ctx.needs_input_grad[1] else None)
-        ctx.L = len(y) if ctx.needs_input_grad[0] else None
-        return _reduce(y, weights, row_of_slot, None, "", None, None)
+        ctx.L = y.shape[0] if ctx.needs_input_grad[0] else None
+        return out
 
     @staticmethod
     @once_differentiable

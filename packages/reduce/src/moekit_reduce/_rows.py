@@ -17,6 +17,7 @@ from torch import Tensor
 from ._launch import launch, launches_overlap, wait_for_inputs
 from ._replay import empty, replayed
 from ._runtime import FLOATS, cdiv, next_power_of_2, target
+from ._trace import traceable
 
 SUMMABLE = (*FLOATS, torch.float64)
 
@@ -71,6 +72,13 @@ def as_bytes(matrix: Tensor) -> Tensor:
 
 def is_filled(row_of_slot: Tensor, L: int) -> Tensor:
     return (row_of_slot >= 0) & (row_of_slot.long() < L)
+
+
+def owners_reference(row_of_slot: Tensor, L: int) -> Tensor:
+    """The token of each row, or -1."""
+    filled = is_filled(row_of_slot, L)
+    owners = row_of_slot.new_full((L,), -1, dtype=torch.int32)
+    return owners.index_put((row_of_slot[filled].long(),), filled.nonzero()[:, 0].int())
 
 
 @torch.no_grad()
@@ -393,6 +401,12 @@ def _count_rows(*matrices: Tensor | None) -> int:
     return next(matrix.shape[0] for matrix in matrices if matrix is not None)
 
 
+def _fake_gradients(dout: Tensor, _: Any, owners: Any, weights: Any, y: Any, L: int | None) -> tuple[Any, Any]:
+    dy = None if L is None else dout.new_empty(L, dout.shape[1])
+    return dy, None if y is None or weights is None else weights.new_empty(weights.shape)
+
+
+@traceable(_fake_gradients)
 @replayed
 def sum_rows_backward(
     dout: Tensor, row_of_slot: Tensor, owners: Tensor | None, weights: Tensor | None, y: Tensor | None, L: int | None

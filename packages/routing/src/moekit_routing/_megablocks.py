@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ._checks import MAX_EXPERTS
-from ._runtime import INDICES, cdiv, check, check_int, target
+from ._runtime import INDICES, cdiv, check, check_int, has_kernels
 from ._sort import count, counting_sort
 from ._tiles import MAX_TILE_SLOTS, sort_tile_of
+from ._trace import traceable
 
 DIGIT_BITS = 11  # three passes for a 32-bit key
 
@@ -26,7 +27,12 @@ def sort(x: Tensor, end_bit: int | None = None) -> tuple[Tensor, Tensor]:
     check_int(f"the length of x, whose indices are {x.dtype},", x.numel(), 0, 2**15 if x.itemsize == 2 else 2**31 - 1)
     end_bit = 8 * x.itemsize if end_bit is None else end_bit
     end_bit = check_int("end_bit", end_bit, 0, 8 * x.itemsize)
-    if target(x.device).family == "reference":
+    return _sort(x, end_bit)
+
+
+@traceable(lambda x, _: (x.new_empty(x.shape), x.new_empty(x.shape)))
+def _sort(x: Tensor, end_bit: int) -> tuple[Tensor, Tensor]:
+    if not has_kernels(x):
         return sort_reference(x, end_bit)
     x, order = x.contiguous(), None
     for shift in range(0, max(end_bit, 1), DIGIT_BITS):
@@ -48,12 +54,16 @@ def histogram(x: Tensor, max_val: int) -> Tensor:
     """How often each of 0 to max_val - 1 occurs in `x` [N], or in each row of `x` [B, N], as int32."""
     _check_rows(x)
     check_int("the length of x", x.shape[-1], 0)
-    max_val = check_int("max_val", max_val, 1)
-    if target(x.device).family == "reference":
+    return _histogram(x, check_int("max_val", max_val, 1))
+
+
+@traceable(lambda x, max_val: x.new_empty((*x.shape[:-1], max_val), dtype=torch.int32))
+def _histogram(x: Tensor, max_val: int) -> Tensor:
+    if not has_kernels(x):
         return histogram_reference(x, max_val)
     if max_val > MAX_EXPERTS:
         windows = range(0, max_val, MAX_EXPERTS)
-        return torch.cat([histogram(x.long() - first, min(max_val - first, MAX_EXPERTS)) for first in windows], -1)
+        return torch.cat([_histogram(x.long() - first, min(max_val - first, MAX_EXPERTS)) for first in windows], -1)
     rows, N = x.shape[:-1], x.shape[-1]
     table = count(x.contiguous(), N, max_val, sort_tile_of(MAX_TILE_SLOTS, max_val), sequences=rows.numel())
     return table.view(*rows, cdiv(N, MAX_TILE_SLOTS), max_val).sum(-2, dtype=torch.int32)

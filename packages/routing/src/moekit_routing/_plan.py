@@ -6,8 +6,9 @@ from torch.nn import functional as F
 
 from ._checks import MAX_EXPERTS
 from ._replay import replayed
-from ._runtime import INDICES, check, check_int, target
-from ._sort import Plan, counting_sort
+from ._runtime import INDICES, check, check_int, has_kernels
+from ._sort import Plan, counting_sort, plan_shapes
+from ._trace import traceable
 
 
 def plan_reference(ids: Tensor, num_experts: int) -> Plan:
@@ -24,15 +25,24 @@ def plan_reference(ids: Tensor, num_experts: int) -> Plan:
     )
 
 
-@replayed
 def plan(ids: Tensor, num_experts: int) -> Plan:
     """Sort the slots of `ids` (int16, int32 or int64, of any shape) by expert, keeping their order within each.
 
     A slot is a flat index into `ids`. One whose id is outside [0, num_experts) is in no row.
     """
+    return _plan(ids, num_experts)
+
+
+def fake_plan(ids: Tensor, E: int) -> Plan:
+    return Plan(*[ids.new_empty(shape, dtype=torch.int32) for shape in plan_shapes(ids, E)])
+
+
+@traceable(fake_plan)
+@replayed
+def _plan(ids: Tensor, num_experts: int) -> Plan:
     check("ids", ids, dtypes=INDICES)
     check_int("the number of ids", ids.numel(), 0)
     num_experts = check_int("num_experts", num_experts, 1, MAX_EXPERTS)
-    if target(ids.device).family == "reference":
+    if not has_kernels(ids):
         return plan_reference(ids, num_experts)
     return counting_sort(ids.contiguous(), num_experts)

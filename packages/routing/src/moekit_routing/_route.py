@@ -5,16 +5,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.compiler import is_compiling
 
-from ._plan import plan_reference
+from ._plan import fake_plan, plan_reference
 from ._replay import replayed
 from ._router import GroupScore, Router, Score, checked_router, top_k_reference
 from ._runtime import FLOATS, INDICES, check, check_int, has_kernels, needs_grad
 from ._sort import Plan
 from ._top_k import route_forward, top_k_backward, top_k_forward
+from ._trace import traceable
 
 # Weights and ids; those and a plan; or the same with the weights flat, in row order and in the logits' dtype.
 Form = Literal["top_k", "route", "by_row"]
+
+Options = tuple[Any, ...]  # the fields of a `Router`, not yet checked
 
 
 def run_reference(
@@ -29,8 +33,19 @@ def run_reference(
     return weights, ids, plan
 
 
+def _fake_forward(logits: Tensor, options: Options, bias: Any, given: Any, form: Form) -> tuple[Any, ...]:
+    E, k = options[:2]
+    ids = logits.new_empty((*logits.shape[:-1], k), dtype=torch.int32)
+    weights = logits.new_empty(ids.numel()) if form == "by_row" else torch.empty_like(ids, dtype=torch.float32)
+    return (weights, ids) if form == "top_k" else (weights, ids, fake_plan(ids, E))
+
+
+@traceable(_fake_forward)
 @replayed
-def _forward(logits: Tensor, router: Router, bias: Tensor | None, given: Tensor | None, form: Form) -> tuple[Any, ...]:
+def _forward(
+    logits: Tensor, options: Options, bias: Tensor | None, given: Tensor | None, form: Form
+) -> tuple[Any, ...]:
+    router = checked_router(*options)
     check_int("the number of slots", logits.numel() // router.E * router.k, 0)
     if bias is not None:
         check("bias", bias, (router.E,), FLOATS, logits.device)
@@ -45,15 +60,28 @@ def _forward(logits: Tensor, router: Router, bias: Tensor | None, given: Tensor 
     return route_forward(logits, router, bias, given, by_row=form == "by_row")
 
 
+@traceable(lambda logits, *_: torch.empty_like(logits))
+@replayed
+def _backward(
+    logits: Tensor, options: Options, ids: Tensor, dweights: Tensor, row_of_slot: Tensor | None, repeats: bool
+) -> Tensor:
+    router = checked_router(*options)
+    if has_kernels(logits):
+        return top_k_backward(logits, router, ids, dweights, row_of_slot, repeats)
+    form: Form = "top_k" if row_of_slot is None else "by_row"
+    return torch.func.vjp(lambda z: run_reference(z, router, None, ids, form)[0], logits)[1](dweights)[0]
+
+
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, router: Router, bias: Tensor | None, given: Tensor | None, form: Form
+        ctx: Any, logits: Tensor, options: Options, bias: Tensor | None, given: Tensor | None, form: Form
     ) -> tuple[Any, ...]:
-        outputs = _forward(logits, router, bias, given, form)
+        outputs = _forward(logits, options, bias, given, form)
         ctx.save_for_backward(logits, outputs[1], outputs[2].row_of_slot if form == "by_row" else None)
-        ctx.router, ctx.repeats = router, given is not None
-        ctx.set_materialize_grads(False)  # or the ids get a gradient of zeros, at the cost of a launch
+        ctx.options, ctx.repeats = options, given is not None
+        if not is_compiling():
+            ctx.set_materialize_grads(False)  # or the ids get a gradient of zeros, at the cost of a launch
         return outputs
 
     @staticmethod
@@ -62,13 +90,14 @@ class _Route(torch.autograd.Function):
         if dweights is None:
             return (None,) * 5
         logits, ids, row_of_slot = ctx.saved_tensors
-        dlogits = top_k_backward(logits, ctx.router, ids, dweights.contiguous(), row_of_slot, ctx.repeats)
+        dlogits = _backward(logits, ctx.options, ids, dweights.contiguous(), row_of_slot, ctx.repeats)
         return dlogits, None, None, None, None
 
 
-def run(logits: Tensor, router: Router, bias: Tensor | None, given: Tensor | None, form: Form) -> tuple[Any, ...]:
-    forward = _Route.apply if needs_grad(logits) and has_kernels(logits) else _forward
-    return forward(logits.contiguous(), router, bias, given, form)
+def run(logits: Tensor, options: Options, bias: Tensor | None, given: Tensor | None, form: Form) -> tuple[Any, ...]:
+    """Autograd sees through the reference, unless that is hidden in an operator for `torch.compile`."""
+    forward = _Route.apply if needs_grad(logits) and (is_compiling() or has_kernels(logits)) else _forward
+    return forward(logits.contiguous(), options, bias, given, form)
 
 
 def _count_experts(logits: Tensor) -> int:
@@ -105,8 +134,8 @@ def top_k(
         group_score: ranks a group by the sum of its two best biased scores ("top2"), or by the best ("max").
         ids: [..., k], a choice already made, which is only weighed. An id outside [0, E) becomes -1, with weight 0.
     """
-    router = checked_router(_count_experts(logits), k, score, normalize, scale, groups, top_groups, group_score)
-    return run(logits, router, bias, ids, "top_k")
+    options = _count_experts(logits), k, score, normalize, scale, groups, top_groups, group_score
+    return run(logits, options, bias, ids, "top_k")
 
 
 def route(
@@ -123,5 +152,5 @@ def route(
     ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Plan]:
     """The weights and ids of `top_k`, and the `plan` of those ids, in fewer launches: one, for a small batch."""
-    router = checked_router(_count_experts(logits), k, score, normalize, scale, groups, top_groups, group_score)
-    return run(logits, router, bias, ids, "route")
+    options = _count_experts(logits), k, score, normalize, scale, groups, top_groups, group_score
+    return run(logits, options, bias, ids, "route")

@@ -197,8 +197,12 @@ def _place_kernel(
         _store_counts(plan, total, E)
 
 
+def plan_shapes(ids: Tensor, E: int) -> tuple[tuple[int, ...], ...]:
+    return (E,), (E + 1,), (ids.numel(),), ids.shape
+
+
 def empty_plan(ids: Tensor, E: int) -> Plan:
-    return Plan(*(empty(ids, *shape, dtype=torch.int32) for shape in ([E], [E + 1], [ids.numel()], ids.shape)))
+    return Plan(*(empty(ids, *shape, dtype=torch.int32) for shape in plan_shapes(ids, E)))
 
 
 def count(ids: Tensor, N: int, E: int, tile: SortTile, shift: int | None = None, sequences: int = 1) -> Tensor:

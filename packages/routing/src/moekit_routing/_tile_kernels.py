@@ -7,13 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ._checks import MAX_EXPERTS
 from ._launch import launch, wait_for_inputs
 from ._plan import plan
 from ._replay import empty, replayed
-from ._runtime import INDICES, cdiv, check, check_int, target
+from ._runtime import INDICES, cdiv, check, check_int, has_kernels
 from ._search import find_run
 from ._sort import Plan
 from ._tiles import bins
+from ._trace import traceable
 
 
 class FusedMapping(NamedTuple):
@@ -40,7 +42,7 @@ def align_reference(rows: Plan, length: int, alignment: int) -> tuple[Tensor, ..
     maps[:, position[fits]] = torch.stack([expert.int(), slot // rows.row_of_slot.shape[1], slot])[:, fits]
     position_of_slot.view(-1)[slot[fits]] = position[fits].int()
     starts, ends = starts.clamp(max=length), ends.clamp(max=length)
-    return *maps, position_of_slot, starts, ends, ends - starts
+    return *map(torch.clone, maps), position_of_slot, starts, ends, ends - starts
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -77,9 +79,17 @@ def _align_kernel(
         tl.store(ranges[2] + e, ends - starts, mask=e < E)
 
 
+def _fake_mapping(ids: Tensor, E: int, length: int, *_: int) -> tuple[Tensor, ...]:
+    return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in (length, length, length, ids.shape, E, E, E))
+
+
+@traceable(_fake_mapping)
 @replayed
-def _align(rows: Plan, length: int, enough: int, alignment: int) -> tuple[Tensor, ...]:
-    counts, E, K = rows.counts, rows.counts.numel(), max(rows.row_of_slot.shape[1], 1)
+def _mapping(ids: Tensor, E: int, length: int, enough: int, alignment: int) -> tuple[Tensor, ...]:
+    rows = plan(ids, E)
+    if not has_kernels(ids):
+        return align_reference(rows, length, alignment)
+    counts, K = rows.counts, max(ids.shape[1], 1)
     maps, ranges = (tuple(empty(counts, size) for _ in range(3)) for size in (length, E))
     programs, args = cdiv(max(length, enough, 1), 512), (rows, maps, ranges, length)
     launch(_align_kernel, programs, counts.device, *args, K=K, ALIGNMENT=alignment, E=E, BINS=bins(E), BLOCK=512)
@@ -98,16 +108,11 @@ def get_fused_mapping(
     check("topk_idx", topk_idx, ("T", "K"), INDICES)
     num_expanded_tokens = check_int("num_expanded_tokens", num_expanded_tokens, 0)
     alignment = check_int("alignment", alignment, 1)
-    rows = plan(topk_idx, num_experts)
-    num_experts = rows.counts.shape[0]
+    num_experts = check_int("num_experts", num_experts, 1, MAX_EXPERTS)
     enough = (topk_idx.numel() + (alignment - 1) * num_experts) // alignment * alignment
     check_int("the number of aligned positions", enough, 0)
     length = num_expanded_tokens or enough
-    if target(topk_idx.device).family == "reference":
-        tensors = align_reference(rows, length, alignment)
-    else:
-        tensors = _align(rows, length, enough, alignment)
-    expert, token, slot, position, starts, ends, sizes = tensors
+    expert, token, slot, position, starts, ends, sizes = _mapping(topk_idx, num_experts, length, enough, alignment)
     host_sizes = []
     if num_expanded_tokens == 0 and not force_no_sync:
         host_sizes = sizes.tolist()

@@ -8,7 +8,7 @@ from torch import Tensor
 from ._bitonic import padded
 from ._launch import launch, wait_for_inputs
 from ._logits import expert_at, load_bias, load_logits, store_logits, token_at
-from ._replay import empty, replayed
+from ._replay import empty
 from ._router import EPSILON, Router
 from ._runtime import cdiv
 from ._select import select
@@ -211,7 +211,6 @@ def route_forward(
     return (weights if gates is None else gates), ids, plan
 
 
-@replayed
 def top_k_backward(
     logits: Tensor, router: Router, ids: Tensor, dweights: Tensor, row_of_slot: Tensor | None, repeats: bool
 ) -> Tensor:

@@ -11,12 +11,13 @@ from torch.nn import functional as F
 from ._checks import MAX_EXPERTS
 from ._launch import launch, wait_for_inputs
 from ._replay import empty, replayed
-from ._route import run, run_reference
-from ._router import Router, checked_router
+from ._route import Options, run, run_reference
+from ._router import checked_router
 from ._runtime import FLOATS, INDICES, cdiv, check, check_int, has_kernels
 from ._search import find_run
 from ._sort import Plan
 from ._tiles import bins
+from ._trace import traceable
 
 
 @dataclass
@@ -58,18 +59,19 @@ class ExptData:
 Routing = tuple[RoutingData, GatherIndx, ScatterIndx]
 
 
-def _router(logits: Tensor, k: int, expt_indx: Tensor | None, sm_first: bool) -> Router:
+def _options(logits: Tensor, k: int, expt_indx: Tensor | None, sm_first: bool) -> Options:
     check("logits", logits, ("T", "E"), FLOATS)
     T, E = logits.shape
     k = check_int("n_expts_act", k, 1, E)
     if expt_indx is not None:
         check("expt_indx", expt_indx, (T, k), INDICES, logits.device)
-    return checked_router(E, k, normalize=not sm_first, ascending=True)
+    return E, k, "softmax", not sm_first, 1.0, 1, 1, "top2", True  # the last puts choices in order of id
 
 
-def _records(router: Router, gates: Tensor, plan: Plan) -> Routing:
+def _records(gates: Tensor, ids: Tensor, plan: Plan) -> Routing:
     slots, rows = plan.slot_of_row, plan.row_of_slot.view(-1)
-    return RoutingData(gates, plan.counts, router.E, router.k), GatherIndx(slots, rows), ScatterIndx(rows, slots)
+    data = RoutingData(gates, plan.counts, plan.counts.shape[0], ids.shape[1])
+    return data, GatherIndx(slots, rows), ScatterIndx(rows, slots)
 
 
 def routing(logits: Tensor, n_expts_act: int, expt_indx: Tensor | None = None, *, sm_first: bool = False) -> Routing:
@@ -78,18 +80,15 @@ def routing(logits: Tensor, n_expts_act: int, expt_indx: Tensor | None = None, *
     Weights are a softmax over the chosen logits, or with `sm_first` over all E, and have a gradient. `expt_indx`
     [T, K] replaces the choice and keeps its own order; an id outside [0, E) is in no row, and unused rows weigh 0.
     """
-    router = _router(logits, n_expts_act, expt_indx, sm_first)
-    gates, _, plan = run(logits, router, None, expt_indx, "by_row")
-    return _records(router, gates, plan)
+    return _records(*run(logits, _options(logits, n_expts_act, expt_indx, sm_first), None, expt_indx, "by_row"))
 
 
 def routing_torch(
     logits: Tensor, n_expts_act: int, expt_indx: Tensor | None = None, *, sm_first: bool = False
 ) -> Routing:
     """`routing` in plain PyTorch, on any device."""
-    router = _router(logits, n_expts_act, expt_indx, sm_first)
-    gates, _, plan = run_reference(logits, router, None, expt_indx, "by_row")
-    return _records(router, gates, plan)
+    router = checked_router(*_options(logits, n_expts_act, expt_indx, sm_first))
+    return _records(*run_reference(logits, router, None, expt_indx, "by_row"))
 
 
 def metadata_reference(counts: Tensor, most_tiles: int, block_m: int) -> Tensor:
@@ -124,28 +123,32 @@ def _metadata_kernel(
         tl.store(buffer + 2 * E + 2 + e, ends, mask=e < E)
 
 
+def _fake_metadata(counts: Tensor, E: int, n_rows: int, block_m: int) -> Tensor:
+    return counts.new_empty(3 * E + 2 + _most_tiles(n_rows, block_m, E), dtype=torch.int32)
+
+
+@traceable(_fake_metadata)
 @replayed
-def _metadata(counts: Tensor, E: int, n_rows: int, block_m: int) -> tuple[Tensor, tuple[int, ...]]:
-    """The buffer, and the sizes of its parts."""
+def _metadata(counts: Tensor, E: int, n_rows: int, block_m: int) -> Tensor:
     E = check_int("n_expts_tot", E, 1, MAX_EXPERTS)
     check("expt_hist", counts, (E,), INDICES)
     block_m = check_int("block_m", block_m, 1)
     most_tiles = _most_tiles(check_int("n_rows", n_rows, 0), block_m, E)
-    sizes = E, E + 1, E + 1, most_tiles
     if not has_kernels(counts):
-        return metadata_reference(counts, most_tiles, block_m), sizes
-    buffer = empty(counts, sum(sizes), dtype=torch.int32)
+        return metadata_reference(counts, most_tiles, block_m)
+    buffer = empty(counts, 3 * E + 2 + most_tiles, dtype=torch.int32)
     programs, args = max(cdiv(most_tiles, 128), 1), (counts.contiguous(), buffer, most_tiles)
     launch(_metadata_kernel, programs, counts.device, *args, BLOCK_M=block_m, E=E, BINS=bins(E), BLOCK=128)
-    return buffer, sizes
+    return buffer
 
 
 def compute_metadata(routing_data: RoutingData, n_rows: int, block_m: int) -> ExptData:
     """Cut each expert's rows, `n_rows` at most in all, into tiles of `block_m`."""
     if routing_data.expt_hist is None:
         return ExptData(None, None, None, None, None)
-    buffer, sizes = _metadata(routing_data.expt_hist, routing_data.n_expts_tot, n_rows, block_m)
-    hist, offs, first_tiles, blocks = buffer.split_with_sizes(sizes)
+    E = routing_data.n_expts_tot
+    buffer = _metadata(routing_data.expt_hist, E, n_rows, block_m)
+    hist, offs, first_tiles, blocks = buffer.split_with_sizes((E, E + 1, E + 1, buffer.shape[0] - 3 * E - 2))
     return ExptData(hist, offs, first_tiles[-1], blocks, buffer)
 
 
