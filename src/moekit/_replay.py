@@ -51,7 +51,7 @@ def empty_like(like: Tensor) -> Tensor:
 
 
 def _noted(buffer: Tensor) -> Tensor:
-    if recording := current.get():
+    if not is_compiling() and (recording := current.get()):
         recording.buffers.append(buffer)
     return buffer
 

@@ -1,93 +1,158 @@
-"""The experts layer: its checks, the choice of a path, and autograd."""
+"""The experts layer as users call it: on tokens and their choices, or on rows that are already sorted."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from moekit import reference, steps
-from moekit._replay import replayed
-from moekit._runtime import FLOATS, INDICES, check, has_kernels, needs_grad
-from moekit_gemm import gates, products
-from moekit_reduce import reduce_fused
-from moekit_routing import MAX_EXPERTS
+from moekit import fused, unfused
+from moekit._runtime import FLOATS, INDICES, check, needs_grad
+from moekit.checks import check_layer
+from moekit.projection import LoRA, Projection, projection
+from moekit.steps import Rows
+from moekit_gemm.counters import offsets_of
+from moekit_gemm.gates import Gate, as_gate
+
+Activation = Callable[[Tensor], Tensor]
+Norm = Callable[[Tensor, Tensor], Tensor]
+Adapters = tuple[LoRA | None, LoRA | None]
 
 
-def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, *, gate: str = "swiglu") -> Tensor:
-    """Send each token through the experts that it chose, and add their outputs with its weights.
+def experts(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    gate: str | Gate | Activation = "swiglu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    lora: Adapters | None = None,
+    norm: Norm | None = None,
+) -> Tensor:
+    """Send each token through the experts that it chose, and add their outputs with its weights. Returns [..., H].
 
-    `x` is [..., H], `gate_up` [E, 2I, H] with the gate half first, and `down` [E, H, I], all of one dtype; under
-    autocast, they are cast to it. `ids` and `weights` are [..., K], and `weights` may have any float dtype. Any
-    strides will do. A slot whose id is outside [0, E) adds nothing and gets no gradient.
+    Sums are made in fp32 and in a fixed order, and nothing is read back from the device. Any strides will do.
 
-    Returns [..., H]. Sums are made in fp32 and in a fixed order, and nothing is read back from the device.
+    Args:
+        x: [..., H]. It has one dtype with `gate_up` and `down`; under autocast, all three are cast.
+        gate_up: [E, 2I, H], the gate half first; or [E, I, H] for a gate without an up half.
+        down: [E, H, I].
+        ids: [..., K]. A slot whose id is outside [0, E) adds nothing and gets no gradient.
+        weights: [..., K], of any float dtype.
+        gate: "swiglu", "geglu", "geglu_tanh", "relu2" or a `Gate`, which are fused; or any function that maps each row
+            of the first product to I columns.
+        interleaved: gate and up alternate in `gate_up` and its bias.
+        gate_up_bias: [E, 2I], of any float dtype.
+        down_bias: [E, H], which the weights multiply too.
+        lora: a `LoRA` or None for each of `gate_up` and `down`. They are applied beside the weights, never merged.
+        norm: `norm(rows, their ids)` runs on the experts' outputs before the weights. The gate is then not fused.
     """
+    x, gate_up, down = _autocast(x, gate_up, down)
+    first, second = _projections(x, gate_up, down, gate_up_bias, down_bias, lora)
+    return _run(x, weights, ids, first, second, _gate(gate, interleaved), norm)
+
+
+def sorted_experts(
+    rows: Tensor,
+    gate_up: Tensor | tuple[Tensor, Tensor],
+    down: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    counts: Tensor | None = None,
+    weights: Tensor | None = None,
+    gate: str | Gate | Activation = "swiglu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    lora: Adapters | None = None,
+    norm: Norm | None = None,
+) -> Tensor:
+    """Send `rows` [R, H], which are grouped by expert, each through its own. Returns [R, H].
+
+    Rows outside every group give zeros and get no gradient, whatever they hold. Arguments not listed are as for
+    `experts`.
+
+    Args:
+        gate_up: as for `experts`; or a pair, gate and up, each [E, I, H]. A pair takes no LoRA and no interleaving.
+        offsets: [E + 1], on the device. Expert e owns rows `offsets[e]` to `offsets[e + 1]`.
+        counts: [E], on the device, in place of `offsets`: each expert owns that many rows, from the first on.
+        weights: [R], to multiply the outputs.
+    """
+    gate, up = _gate(gate, interleaved), None
+    if isinstance(gate_up, tuple | list):
+        if len(gate_up) != 2 or (isinstance(gate, Gate) and (gate.interleaved or gate.parts != 2)):
+            raise ValueError(f"a tuple gate_up must hold two halves for a gate that takes them whole, got {gate}")
+        gate_up, up = _same_strides(*_autocast(rows, *gate_up)[1:])
+    rows, gate_up, down = _autocast(rows, gate_up, down)
+    if up is not None and lora and lora[0] is not None:
+        raise ValueError("a LoRA for gate_up needs it as one tensor, got a pair")
+    first, second = _projections(rows, gate_up, down, gate_up_bias, down_bias, lora)
+    check("rows", rows, ("R", "H"))
+    check("down", down, ("E", "H", "I"))
+    offsets, own = _offsets(offsets, counts, down), None
+    if weights is not None:
+        check("weights", weights, rows.shape[:1], FLOATS, rows.device)
+        own = torch.arange(rows.shape[0], device=rows.device, dtype=torch.int32)[:, None]
+        own, weights = own.where((offsets[0] <= own) & (own < offsets[-1]), -1), weights[:, None]
+    return _run(rows, weights, Rows(offsets, None, own), first._replace(up=up), second, gate, norm)
+
+
+def _run(
+    x: Tensor,
+    weights: Tensor | None,
+    index: Tensor | Rows,
+    first: Projection,
+    second: Projection,
+    gate: Activation,
+    norm: Norm | None,
+) -> Tensor:
+    if norm is not None or not isinstance(gate, Gate):
+        check_layer(x, weights, index, first, second, gate if isinstance(gate, Gate) else None)
+        return unfused.run(x, weights, index, first, second, gate, norm)
+    run = fused.train if needs_grad(x, weights, *first, *second) else fused.infer
+    return run(x, weights, index, first, second, gate)
+
+
+def _autocast(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
     check("x", x, dtypes=FLOATS)
-    if torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, gate_up, down = (t.to(dtype) if getattr(t, "dtype", None) in FLOATS else t for t in (x, gate_up, down))
-    if not needs_grad(x, gate_up, down, weights) or not has_kernels(x):
-        return _infer(x, gate_up, down, ids, weights, gate)
-    if x.ndim == 2:
-        return _Experts.apply(x, gate_up, down, weights, ids, gate)
-    _check(x, gate_up, down, ids, weights)
-    rows, ids, weights = _by_token(x, ids, weights)
-    return _Experts.apply(rows, gate_up, down, weights, ids, gate).view(x.shape)
+    if not torch.is_autocast_enabled(x.device.type):
+        return x, *others
+    dtype = torch.get_autocast_dtype(x.device.type)
+    return tuple(t.to(dtype) if getattr(t, "dtype", None) in FLOATS else t for t in (x, *others))
 
 
-@replayed
-def _check(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> None:
-    check("down", down, ("E", "H", "I"), [x.dtype], x.device)
-    E, H, I = down.shape
-    if not 1 <= E <= MAX_EXPERTS:
-        raise ValueError(f"down must hold from 1 to {MAX_EXPERTS} experts, got {list(down.shape)}")
-    check("x", x, (*x.shape[:-1], H))
-    check("gate_up", gate_up, (E, 2 * I, H), [x.dtype], x.device)
-    check("ids", ids, (*x.shape[:-1], "K"), INDICES, x.device)
-    check("weights", weights, ids.shape, FLOATS, x.device)
+def _projections(
+    x: Tensor, gate_up: Tensor, down: Tensor, first_bias: Tensor | None, bias: Tensor | None, lora: Adapters | None
+) -> tuple[Projection, Projection]:
+    if lora is None:
+        lora = None, None
+    elif not isinstance(lora, tuple | list) or len(lora) != 2:
+        raise TypeError(f"lora must be a pair, for gate_up and for down, got {type(lora).__name__}")
+    return projection("gate_up", x, gate_up, first_bias, lora[0]), projection("down", x, down, bias, lora[1])
 
 
-def _by_token(x: Tensor, *others: Tensor) -> list[Tensor]:
-    return [t if t.ndim == 2 else t.reshape(x.shape[:-1].numel(), t.shape[-1]) for t in (x, *others)]
+def _gate(gate: str | Gate | Activation, interleaved: bool) -> Activation:
+    if isinstance(gate, Gate) or not callable(gate):
+        return as_gate(as_gate(gate)._replace(interleaved=True) if interleaved else gate)
+    if interleaved:
+        raise ValueError("interleaved must be False when gate is a function, which gets the columns as they are")
+    return gate
 
 
-@replayed
-def _infer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: str) -> Tensor:
-    _check(x, gate_up, down, ids, weights)
-    activation = gates.named(gate)
-    if not has_kernels(x):
-        return reference.experts(x, gate_up, down, ids, weights, gate=gate)
-    rows, ids, weights = _by_token(x, ids, weights)
-    if products.decodes(down, ids):
-        y, row_of_slot = products.decode(rows, gate_up.mT, down.mT, ids, activation)
-        out = reduce_fused(y, weights, row_of_slot)
-    else:
-        out = steps.forward(rows, gate_up, down, ids, weights, activation, steps.Wanted())[0]
-    return out if x.ndim == 2 else out.view(x.shape)
+def _same_strides(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    check("the gate half of gate_up", gate)
+    check("the up half of gate_up", up, gate.shape, [gate.dtype], gate.device)
+    return (gate, up) if gate.stride() == up.stride() else (gate.contiguous(), up.contiguous())
 
 
-@replayed
-def _train(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: str, *wanted: bool
-) -> tuple[Tensor, tuple[Any, ...]]:
-    _check(x, gate_up, down, ids, weights)
-    arguments = x, gate_up, down, ids, weights, gates.named(gate), steps.Wanted(*wanted)
-    steps.compile_together(*arguments)
-    return steps.forward(*arguments)
-
-
-class _Experts(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, ids: Tensor, gate: str) -> Tensor:
-        out, kept = _train(x, gate_up, down, ids, weights, gate, *ctx.needs_input_grad[:4])
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, gate_up, down, weights, *kept)
-        ctx.gate = gate
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        saved = list(ctx.saved_tensors)
-        ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `saved` now holds the last reference to `h`
-        return *steps.backward(dy, saved, gates.named(ctx.gate), steps.Wanted(*ctx.needs_input_grad[:4])), None, None
+def _offsets(offsets: Tensor | None, counts: Tensor | None, down: Tensor) -> Tensor:
+    if offsets is not None and counts is None:
+        check("offsets", offsets, (down.shape[0] + 1,), INDICES, down.device)
+        return offsets.contiguous()
+    if counts is None or offsets is not None:
+        raise TypeError("sorted_experts needs either offsets or counts, and not both")
+    check("counts", counts, down.shape[:1], INDICES, down.device)
+    return offsets_of(counts)

@@ -1,114 +1,239 @@
 """The launches of the layer's forward and backward passes, on checked arguments and outside autograd.
 
 No permuted copy of `x` or of the output's gradient is ever written, and backward needs only `h`, the gate's input.
+A low-rank term is a narrow product of its own, whose result then joins the sum of the full one.
 """
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from moekit._launch import rehearse
-from moekit._replay import empty_like, replayed
+from moekit._replay import empty, empty_like, replayed
+from moekit._trace import traceable
+from moekit.projection import Projection
 from moekit_gemm import products
 from moekit_gemm.gates import Gate
 from moekit_gemm.gather import Gather
+from moekit_gemm.job import Terms
 from moekit_reduce import reduce_fused
 from moekit_routing import plan
 
+_COLUMNS = 16  # A bias is a weight whose input is constant. The kernels take that many copies of it faster than one.
+
 
 class Rows(NamedTuple):
-    """What the passes use of the plan."""
+    """What the passes use of the plan. Rows that come sorted have no slots, unless they have weights."""
 
     offsets: Tensor
-    slot_of_row: Tensor
-    row_of_slot: Tensor
+    slot_of_row: Any
+    row_of_slot: Any
 
     @property
-    def tokens(self) -> Gather:
-        return Gather(self.slot_of_row, max(self.row_of_slot.shape[1], 1))
+    def tokens(self) -> Gather | None:
+        return None if self.slot_of_row is None else Gather(self.slot_of_row, max(self.row_of_slot.shape[1], 1))
+
+
+class Kept(NamedTuple):
+    h: Any  # or the activation, if that is enough
+    first: Any  # each projection's input times its factor `a`
+    second: Any
 
 
 class Wanted(NamedTuple):
     """Which gradients to compute. By default, none."""
 
     x: bool = False
-    gate_up: bool = False
-    down: bool = False
     weights: bool = False
+    first: Projection = Projection(None)
+    second: Projection = Projection(None)
+
+    @property
+    def needs_x(self) -> bool:
+        return bool(self.first.weight or self.first.up or self.first.a)
+
+    @property
+    def needs_dh(self) -> bool:
+        return self.x or any(self.first)
 
     @property
     def needs_h(self) -> bool:
-        """The gradient of `down` alone follows from the activation, which is half the size."""
-        return self.x or self.gate_up or self.weights
+        """The second projection's gradients follow from the activation, which is half the size."""
+        return self.needs_dh or self.weights
+
+    @property
+    def needs_activation(self) -> bool:
+        return bool(self.second.weight or self.second.a)
+
+
+def by_token(x: Tensor, *others: Any) -> list[Any]:
+    """`x` and its slots' weights and ids, with one dimension of tokens."""
+    return [t if x.ndim == 2 else t.reshape(x.shape[:-1].numel(), t.shape[-1]) for t in (x, *others)]
 
 
 def forward(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: Gate, wanted: Wanted
-) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and what `backward` needs beside `x`, `gate_up`, `down` and `weights`."""
-    rows = Rows(*plan(ids, down.shape[0])[1:])
-    a, h = products.multiply_and_gate(x, gate_up.mT, rows.offsets, rows.tokens, gate, wanted.needs_h)
-    y = products.multiply(a, down.mT, rows.offsets)
-    return reduce_fused(y, weights, rows.row_of_slot), (a if h is None else None, h, *rows)
+    x: Tensor, weights: Any, index: Any, first: Projection, second: Projection, gate: Gate, wanted: Wanted
+) -> tuple[Tensor, Kept, Rows | None]:
+    """The output, what `backward` needs beside the arguments, and the rows, unless they were given as `index`."""
+    rows = index if isinstance(index, Rows) else Rows(*plan(index, second.weight.shape[0])[1:])
+    up, early = None if first.up is None else first.up.mT, _terms(x, first, rows.offsets, rows.tokens)
+    a, h = products.multiply_and_gate(
+        x, first.weight.mT, rows.offsets, rows.tokens, gate, wanted.needs_h, terms=early, up=up
+    )
+    late = _terms(a, second, rows.offsets, None)
+    y = products.multiply(a, second.weight.mT, rows.offsets, zero_spare_rows=rows.row_of_slot is None, terms=late)
+    out = y if rows.row_of_slot is None else reduce_fused(y, weights, rows.row_of_slot)
+    return out, Kept(a if h is None else h, early.x, late.x), None if rows is index else rows
+
+
+def fake_forward(
+    x: Tensor, _: Any, index: Any, first: Projection, second: Projection, gate: Gate, wanted: Wanted
+) -> tuple[Tensor, Kept, Rows | None]:
+    (E, _, I), count, rows = second.weight.shape, x.shape[0], None
+    if not isinstance(index, Rows):
+        count = index.numel()
+        rows = Rows(*[x.new_empty(shape, dtype=torch.int32) for shape in (E + 1, count, index.shape)])
+    narrow = [None if p.a is None else x.new_empty(count, p.a.shape[1]) for p in (first, second)]
+    return x.new_empty(x.shape), Kept(x.new_empty(count, gate.parts * I if wanted.needs_h else I), *narrow), rows
+
+
+def _terms(x: Tensor, p: Projection, offsets: Tensor, gather: Gather | None) -> Terms:
+    return Terms(p.bias) if p.a is None else Terms(p.bias, products.multiply(x, p.a.mT, offsets, gather), p.b.mT)
 
 
 def backward(dy: Tensor, saved: list[Any], gate: Gate, wanted: Wanted) -> tuple[Tensor | None, ...]:
-    """The gradients that are `wanted`. `saved` is emptied, so that `h` is freed as soon as it has served.
+    """The gradients of `x`, the weights and both projections. `saved` is emptied, so that `h` is freed once used.
 
-    There is a recipe for each part, since one for all would hold all their memory at once.
+    There is a recipe for each part, since one for all would hold all their memory at once. A recipe cannot repeat
+    PyTorch's operators, so those are here.
     """
-    x, gate_up, down, weights, a, h, *plan_ = saved
-    rows, dy, weights = Rows(*plan_), dy.contiguous(), weights.contiguous()
+    x, weights, h, early, late = saved[:5]
+    rows, first, second = Rows(*saved[5:8]), Projection(*saved[8:13]), Projection(*saved[13:])
     saved.clear()
-    if h is None:
-        weighted = (a * weights.view(-1)[rows.slot_of_row, None].float()).to(a.dtype)
-        return None, None, _down_gradient(dy, weighted, down, rows), None
-    dh, ddown, dweights = _through_gate(dy, h, down, weights, rows, gate, wanted)
+    dy, count = dy.contiguous(), h.shape[0]
+    weights = dy.new_ones(count) if weights is None else weights.contiguous()
+
+    # A slot's weight goes on the narrower operand of each of the second projection's gradients: its input.
+    column = None
+    if wanted.second.bias or wanted.second.b or not wanted.needs_h:
+        scale = (weights.view(-1) if rows.slot_of_row is None else _take(weights, rows.slot_of_row))[:, None].float()
+        column = scale.to(dy.dtype).repeat(1, _COLUMNS) if wanted.second.bias else None
+        late = (late * scale).to(dy.dtype) if wanted.second.b else None
+        h = h if wanted.needs_h else (h * scale).to(dy.dtype)
+    dh, dweights, by_bias, dsecond = _through_gate(dy, h, weights, late, column, rows, second, gate, wanted)
     del h
-    dx = _x_gradient(dh, gate_up, rows.offsets, rows.row_of_slot) if wanted.x else None
-    return dx, _gate_up_gradient(dh, x, gate_up, rows) if wanted.gate_up else None, ddown, dweights
+    if by_bias is not None:
+        dweights = (dweights + _take(by_bias, rows.row_of_slot)).to(dweights.dtype)
+
+    dx, narrow, dfirst = None, None, Projection(None)
+    if wanted.x or wanted.first.a:
+        dx, narrow = _x_gradient(dh, rows, first, wanted.x)
+    if any(wanted.first):
+        ones = dy.new_ones(count, _COLUMNS) if wanted.first.bias else None
+        dfirst = _first_gradients(dh, x, narrow, early, ones, rows, first, wanted.first)
+    return dx, dweights, *_one_bias(dfirst), *_one_bias(dsecond)
 
 
-def _down_gradient(dy: Tensor, weighted: Tensor, down: Tensor, rows: Rows) -> Tensor:
-    return products.weight_gradient(dy, weighted, rows.offsets, rows.tokens, empty_like(down))
+def _take(values: Tensor, index: Tensor) -> Tensor:
+    """`values.flatten()[index]`, and zero for -1. In a rehearsal, `index` may hold anything."""
+    return F.pad(values.flatten(), (0, 1))[index.clamp(-1, values.numel())]
 
 
+def _one_bias(gradients: Projection) -> Projection:
+    return gradients if gradients.bias is None else gradients._replace(bias=gradients.bias[..., 0])
+
+
+def _fake_through_gate(dy: Tensor, h: Tensor, weights: Tensor, *rest: Any) -> tuple[Any, ...]:
+    second, _, wanted = rest[-3:]
+    dh, dweights = (
+        t.new_empty(t.shape) if due else None for t, due in ((h, wanted.needs_dh), (weights, wanted.weights))
+    )
+    by_bias = dy.new_empty(h.shape[0], 1, dtype=torch.float32) if wanted.weights and second.bias is not None else None
+    return dh, dweights, by_bias, _new_gradients(second, wanted.second)
+
+
+@traceable(_fake_through_gate)
 @replayed
 def _through_gate(
-    dy: Tensor, h: Tensor, down: Tensor, weights: Tensor, rows: Rows, gate: Gate, wanted: Wanted
+    dy: Tensor,
+    h: Tensor,
+    weights: Tensor,
+    late: Any,
+    column: Any,
+    rows: Rows,
+    p: Projection,
+    gate: Gate,
+    wanted: Wanted,
 ) -> tuple[Any, ...]:
-    parts = wanted.x or wanted.gate_up, wanted.down, wanted.weights
-    dh, weighted, dweights = products.gate_gradient(dy, down, rows.offsets, rows.tokens, gate, h, weights, parts)
-    return dh, None if weighted is None else _down_gradient(dy, weighted, down, rows), dweights
+    """`dh`, the weights' gradient, what the bias adds to that in each row, and the second projection's gradients."""
+    offsets, tokens, dh, weighted, dweights, by_bias = rows.offsets, rows.tokens, None, h, None, None
+    narrow = None if p.b is None else products.multiply(dy, p.b, offsets, tokens)
+    if wanted.needs_h:
+        due, terms = (wanted.needs_dh, wanted.needs_activation, wanted.weights), Terms(None, narrow, p.a)
+        dh, weighted, dweights = products.gate_gradient(dy, p.weight, offsets, tokens, gate, h, weights, due, terms)
+    if wanted.weights and p.bias is not None:
+        by_bias = products.multiply(dy, p.bias[:, None].mT, offsets, tokens, empty(h, len(h), 1, dtype=torch.float32))
+    out = _new_gradients(p, wanted.second)
+    _fill(out, (dy, tokens), (weighted, None), narrow, late, column, offsets)
+    return dh, dweights, by_bias, out
 
 
+def _fake_x_gradient(dh: Tensor, rows: Rows, p: Projection, wanted: bool) -> tuple[Any, ...]:
+    tokens = (dh if rows.slot_of_row is None else rows.row_of_slot).shape[0]
+    narrow = None if p.b is None else dh.new_empty(dh.shape[0], p.b.shape[2])
+    return dh.new_empty(tokens, p.weight.shape[2]) if wanted else None, narrow
+
+
+@traceable(_fake_x_gradient)
 @replayed
-def _x_gradient(dh: Tensor, gate_up: Tensor, offsets: Tensor, row_of_slot: Tensor) -> Tensor:
-    return reduce_fused(products.multiply(dh, gate_up, offsets), None, row_of_slot)
+def _x_gradient(dh: Tensor, rows: Rows, p: Projection, wanted: bool) -> tuple[Any, ...]:
+    """The gradient of `x` if it is `wanted`, and `dh` times the factor `b`."""
+    narrow = None if p.b is None else products.multiply(dh, p.b, rows.offsets)
+    if not wanted:
+        return None, narrow
+    terms, is_sorted = Terms(None, narrow, p.a), rows.slot_of_row is None
+    if p.up is not None:
+        dh, dup = dh.tensor_split(2, 1)
+        terms = Terms(None, dup, p.up)
+    dx = products.multiply(dh, p.weight, rows.offsets, zero_spare_rows=is_sorted, terms=terms)
+    return dx if is_sorted else reduce_fused(dx, None, rows.row_of_slot), narrow
 
 
+@traceable(lambda *args: _new_gradients(*args[-2:]))
 @replayed
-def _gate_up_gradient(dh: Tensor, x: Tensor, gate_up: Tensor, rows: Rows) -> Tensor:
-    dgate_up = empty_like(gate_up)
-    products.weight_gradient(x, dh, rows.offsets, rows.tokens, dgate_up.mT)
-    return dgate_up
+def _first_gradients(
+    dh: Tensor, x: Any, narrow: Any, early: Any, ones: Any, rows: Rows, p: Projection, wanted: Projection
+) -> Projection:
+    out = _new_gradients(p, wanted)
+    if p.up is None:
+        _fill(out, (dh, None), (x, rows.tokens), narrow, early, ones, rows.offsets)
+    else:
+        _over_rows(out.bias, (dh, None), (ones, None), rows.offsets)
+        for half, gradient in zip(dh.tensor_split(2, 1), (out.weight, out.up), strict=True):
+            _over_rows(gradient, (half, None), (x, rows.tokens), rows.offsets)
+    return out
 
 
-_rehearsed: set[tuple[Any, ...]] = set()
+def _new_gradients(p: Projection, wanted: Projection) -> Projection:
+    new = Projection(*[empty_like(t) if due and t.ndim == 3 else None for t, due in zip(p, wanted, strict=True)])
+    return new._replace(bias=empty(p.bias, *p.bias.shape, _COLUMNS)) if wanted.bias else new
 
 
-def compile_together(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, gate: Gate, wanted: Wanted
-) -> None:
-    """Before the first step of a kind, compile all its kernels at once. In turn, they could take a minute."""
+_Operand = tuple[Any, Gather | None]  # rows, or the tokens from which to gather them
 
-    def step() -> None:
-        out, kept = forward(x, gate_up, down, ids, weights, gate, wanted)
-        saved = [x, gate_up, down, weights, *kept]
-        del kept
-        backward(out, saved, gate, wanted)
 
-    kind = x.dtype, x.shape[0].bit_length(), ids.shape[1], down.shape, down.stride(), gate, wanted
-    if x.is_cuda and wanted.needs_h and kind not in _rehearsed:
-        rehearse(x.device, step)
-        _rehearsed.add(kind)
+def _fill(out: Projection, dy: _Operand, x: _Operand, dy_b: Any, x_a: Any, ones: Any, offsets: Tensor) -> None:
+    """A projection's gradients, from that of its output, its input, and each of those times the factor nearer to it."""
+    _over_rows(out.weight, dy, x, offsets)
+    _over_rows(out.bias, dy, (ones, None), offsets)
+    _over_rows(out.a, (dy_b, None), x, offsets)
+    _over_rows(out.b, dy, (x_a, None), offsets)
+
+
+def _over_rows(out: Tensor | None, left: _Operand, right: _Operand, offsets: Tensor) -> None:
+    """`out[e] = left.T @ right`, if there is an `out`. The kernels want the gathered or wider operand on the left."""
+    if out is not None:
+        if right[1] or (not left[1] and out.shape[1] < out.shape[2]):
+            out, left, right = out.mT, right, left
+        products.weight_gradient(left[0], right[0], offsets, left[1], out)

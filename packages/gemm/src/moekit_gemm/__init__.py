@@ -2,6 +2,7 @@
 
 from . import backend, products, reference
 from .backend import differentiable_gmm as gmm
+from .gates import Gate
 from .ops import grouped_mm, grouped_weight_grad
 
-__all__ = ["backend", "gmm", "grouped_mm", "grouped_weight_grad", "products", "reference"]
+__all__ = ["Gate", "backend", "gmm", "grouped_mm", "grouped_weight_grad", "products", "reference"]

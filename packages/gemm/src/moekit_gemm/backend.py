@@ -5,9 +5,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from . import ops, products, reference
+from . import ops, products
 from ._replay import empty, replayed
-from ._runtime import FLOATS, INDICES, check, has_kernels, overlaps
+from ._runtime import FLOATS, INDICES, check, overlaps
 from .counters import offsets_of
 
 
@@ -45,10 +45,6 @@ def _gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool
     if c is None:
         c = empty(a, *shape)
     check("c", c, shape, [a.dtype], a.device)
-
-    if not has_kernels(a):
-        with torch.no_grad():
-            return c.copy_((reference.grouped_weight_grad if trans_a else reference.grouped_mm)(a, b, offsets))
     if trans_a:
         return products.weight_gradient(a, b, offsets, None, c)
     return products.multiply(a, b, offsets, out=c, zero_spare_rows=True)

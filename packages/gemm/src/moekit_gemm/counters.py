@@ -4,10 +4,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 
 from ._launch import launch, start_next_kernel, wait_for_inputs
 from ._replay import empty
-from ._runtime import cdiv
+from ._runtime import cdiv, has_kernels
+from ._trace import traceable
 
 _BLOCK = tl.constexpr(1024)
 
@@ -40,6 +42,8 @@ def _add_up_kernel(shares: tl.tensor, parts: tl.tensor, stride: tl.tensor, out: 
 def add_up(shares: Tensor, out: Tensor) -> Tensor:
     """Fill the contiguous `out` with the sums of the first columns of `shares`."""
     count = out.numel()
+    if not has_kernels(out):
+        return out.copy_(shares[:, :count].sum(0).view_as(out))
     launch(_add_up_kernel, cdiv(count, 256), out.device, shares, len(shares), shares.stride(0), out, count, num_warps=8)
     return out
 
@@ -55,8 +59,11 @@ def _offsets_kernel(sizes: tl.tensor, stride: tl.tensor, count: tl.tensor, offse
         total += tl.sum(before, 0)
 
 
+@traceable(lambda sizes: sizes.new_empty(sizes.shape[0] + 1, dtype=torch.int64))
 def offsets_of(sizes: Tensor) -> Tensor:
     """Zero, and then the running totals of `sizes`."""
+    if not has_kernels(sizes):
+        return F.pad(sizes.cumsum(0), (1, 0))
     offsets = empty(sizes, len(sizes) + 1, dtype=torch.int64)
     launch(_offsets_kernel, 1, sizes.device, sizes, sizes.stride(0), len(sizes), offsets)
     return offsets

@@ -11,6 +11,14 @@ from .gates import Gate
 from .gather import Gather
 
 
+class Terms(NamedTuple):
+    """What a product of rows adds to `rows @ w[e]`, inside its fp32 sum."""
+
+    bias: Tensor | None = None  # [E, out], contiguous
+    x: Tensor | None = None  # [rows, any], never gathered
+    w: Tensor | None = None  # [E, any, out], to multiply those rows
+
+
 class Job(NamedTuple):
     """A product of the rows of `x` with `b`, expert by expert. `products` says what each kind computes."""
 
@@ -20,8 +28,10 @@ class Job(NamedTuple):
     gather: Gather | None
     out: Tensor | None
     zero_spare_rows: bool = False
+    terms: Terms = Terms()
     gate: Gate | None = None
     h: Tensor | None = None
+    up: Tensor | None = None  # the up half of the weights, with the strides of `b`, if that is only the gate half
     dh: Tensor | None = None
     weights: Tensor | None = None  # makes this the gate's gradient
     wants_dweights: bool = False
@@ -33,7 +43,8 @@ class Job(NamedTuple):
 
     @property
     def gated(self) -> bool:
-        return self.gate is not None and self.weights is None
+        """Whether two columns of weights make one of the result."""
+        return self.gate is not None and self.gate.parts == 2 and self.weights is None
 
     @property
     def experts(self) -> Tensor:
@@ -47,7 +58,7 @@ class Job(NamedTuple):
     @property
     def width(self) -> int:
         """Of the result."""
-        return self.b.shape[-1] // 2 if self.gated else self.b.shape[-1]
+        return self.b.shape[-1] // 2 if self.gated and self.up is None else self.b.shape[-1]
 
     @property
     def slot_count(self) -> int:

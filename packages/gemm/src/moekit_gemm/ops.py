@@ -4,30 +4,37 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from . import gates, products, reference
+from . import products, reference
 from ._replay import empty, replayed
-from ._runtime import FLOATS, INDICES, check, has_kernels, needs_grad
+from ._runtime import FLOATS, INDICES, check, needs_grad
+from ._trace import traceable
+from .gates import Gate, as_gate
 from .gather import Gather
 
 MAX_ROWS = 2**31 - 2**10  # the kernels number rows in 32 bits, and a tile reaches past the last
 
 
 def grouped_mm(
-    x: Tensor, w: Tensor, offsets: Tensor, *, gather: Tensor | None = None, gate: str | None = None
+    x: Tensor, w: Tensor, offsets: Tensor, *, gather: Tensor | None = None, gate: str | Gate | None = None
 ) -> Tensor:
     """Multiply rows `offsets[e]` to `offsets[e + 1]` of `x` [R, in] by `w[e]`, for `w` [E, in, out]. Returns [R, out].
 
     `offsets` [E + 1] ascends and stays on the device. Rows outside every group give zeros. Sums are made in fp32 and
     rounded once. Any strides will do, so weights stored as [E, out, in] are passed as `w.mT`.
 
-    With `gather` [R], row r is `x[gather[r]]`, or zeros if `x` has no such row. With `gate="swiglu"`, the result is
-    `silu(gate) * up` [R, out / 2], where `gate` is the first half of the product.
+    With `gather` [R], row r is `x[gather[r]]`, or zeros if `x` has no such row. With a `gate`, a `Gate` or the name
+    of one, the result is that function of the product: for "swiglu", `silu(first half) * second half` [R, out / 2].
     """
-    if needs_grad(x, w) and has_kernels(x):
-        result, h = _GroupedMM.apply(x, w, offsets, gather, gate)
-        return result if h is None else _Gated.apply(h, result, gate)
-    return _multiply(x, w, offsets, gather, gate, False)[0]
+    gate = None if gate is None else as_gate(gate)
+    if not needs_grad(x, w):
+        return _multiply(x, w, offsets, gather, gate, False)[0]
+    if gate is None:
+        return _GroupedMM.apply(x, w, offsets, gather, None)[0]
+    if gate.parts == 1 or is_compiling():  # the kernels keep no `h` for the first, and `_Gated` cannot be traced
+        return gate(_GroupedMM.apply(x, w, offsets, gather, None)[0].float()).to(x.dtype)
+    return _Gated.apply(*_GroupedMM.apply(x, w, offsets, gather, gate), gate)
 
 
 def grouped_weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, *, gather: Tensor | None = None) -> Tensor:
@@ -49,37 +56,43 @@ def check_rows(x: Tensor, offsets: Tensor, gather: Tensor | None) -> None:
         raise ValueError(f"x and gather may have at most {MAX_ROWS} rows, got {rows}")
 
 
+def _fake_multiply(x: Tensor, w: Tensor, _: Tensor, gather: Tensor | None, gate: Gate | None, __: bool) -> Any:
+    return x.new_empty((x if gather is None else gather).shape[0], w.shape[2] // (gate.parts if gate else 1)), None
+
+
+@traceable(_fake_multiply)
 @replayed
 def _multiply(
-    x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: str | None, keep: bool
+    x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: Gate | None, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
     check_rows(x, offsets, gather)
     check("w", w, ("E", x.shape[1], "out"), [x.dtype], x.device)
     if offsets.shape[0] != w.shape[0] + 1:
         raise ValueError(f"offsets must have E + 1 = {w.shape[0] + 1} entries, got {offsets.shape[0]}")
-    if gate is not None and w.shape[2] % 2:
+    if gate is not None and w.shape[2] % gate.parts:
         raise ValueError(f"w must have an even number of columns for a gate, got {list(w.shape)}")
-    if not has_kernels(x):
-        return reference.grouped_mm(x, w, offsets, gather=gather, gate=gate), None
     operands = x, w, offsets.contiguous(), _gather(gather)
     if gate is None:
         return products.multiply(*operands, zero_spare_rows=True), None
-    return products.multiply_and_gate(*operands, gates.named(gate), keep, zero_spare_rows=True)
+    return products.multiply_and_gate(*operands, gate, keep, zero_spare_rows=True)
 
 
 def _weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, gather: Tensor | None, transposed: bool) -> Tensor:
-    run = _WeightGrad.apply if needs_grad(x, dy) and has_kernels(x) else _multiply_over_rows
+    run = _WeightGrad.apply if needs_grad(x, dy) else _multiply_over_rows
     return run(x, dy, offsets, gather, transposed)
 
 
+def _new_weights(x: Tensor, dy: Tensor, offsets: Tensor, _: Tensor | None, transposed: bool) -> Tensor:
+    experts, inner, outer = offsets.shape[0] - 1, x.shape[1], dy.shape[1]
+    return empty(x, experts, outer, inner).mT if transposed else empty(x, experts, inner, outer)
+
+
+@traceable(_new_weights)
 @replayed
 def _multiply_over_rows(x: Tensor, dy: Tensor, offsets: Tensor, gather: Tensor | None, transposed: bool) -> Tensor:
     check_rows(x, offsets, gather)
     check("dy", dy, ((x if gather is None else gather).shape[0], "out"), [x.dtype], x.device)
-    if not has_kernels(x):
-        return reference.grouped_weight_grad(x, dy, offsets, gather=gather)
-    experts, inner, outer = offsets.shape[0] - 1, x.shape[1], dy.shape[1]
-    out = empty(x, experts, outer, inner).mT if transposed else empty(x, experts, inner, outer)
+    out = _new_weights(x, dy, offsets, gather, transposed)
     return products.weight_gradient(x, dy, offsets.contiguous(), _gather(gather), out)
 
 
@@ -102,12 +115,12 @@ class _GroupedMM(torch.autograd.Function):
     """Returns the result and None; or with a gate, the result, detached, and the product `h` that it came from."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: str | None) -> Any:
+    def forward(ctx: Any, x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: Gate | None) -> Any:
         result, h = _multiply(x, w, offsets, gather, gate, True)
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, w, offsets, gather)
         ctx.count = x.shape[0]
-        ctx.set_materialize_grads(False)
         if h is not None:
+            ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(result)
         return result, h
 
@@ -126,10 +139,10 @@ class _Gated(torch.autograd.Function):
     """Attaches `result`, which the product's kernel has already made, to the graph as `gate(h)`."""
 
     @staticmethod
-    def forward(ctx: Any, h: Tensor, result: Tensor, gate: str) -> Tensor:
+    def forward(ctx: Any, result: Tensor, h: Tensor, gate: Gate) -> Tensor:
         ctx.save_for_backward(h)
         ctx.mark_dirty(result)
-        ctx.gate = gates.named(gate)
+        ctx.gate = gate
         return result
 
     @staticmethod
@@ -137,7 +150,7 @@ class _Gated(torch.autograd.Function):
         (h,) = ctx.saved_tensors
         again = torch.is_grad_enabled()
         with torch.enable_grad():
-            return *torch.autograd.grad(ctx.gate(h.float()), h, dresult.float(), create_graph=again), None, None
+            return None, *torch.autograd.grad(ctx.gate(h.float()), h, dresult.float(), create_graph=again), None
 
 
 class _WeightGrad(torch.autograd.Function):

@@ -24,13 +24,19 @@ from .ring import allocate_ring
 from .storer import store_tiles
 
 
-@gluon.jit(do_not_specialize=["experts", "rows", "spare", "x_stride", "slot_count", "a_width", "out_width"])
+@gluon.jit(
+    do_not_specialize=["experts", "rows", "spare", "x_stride", "slot_count", "a_width", "more_steps", "out_width"]
+)
 def _hopper_kernel(
     a: gl.tensor,
     b: gl.tensor,
     out: gl.tensor,
     h: gl.tensor,
     dh: gl.tensor,
+    up: gl.tensor,
+    more_a: gl.tensor,
+    more_b: gl.tensor,
+    bias: gl.tensor,
     x: gl.tensor,
     x_stride: gl.tensor,
     slots: gl.tensor,
@@ -38,6 +44,7 @@ def _hopper_kernel(
     weights: gl.tensor,
     dweights: gl.tensor,
     a_width: gl.tensor,
+    more_steps: gl.tensor,
     out_width: gl.tensor,
     offsets: gl.tensor,
     experts: gl.tensor,
@@ -49,13 +56,15 @@ def _hopper_kernel(
     OVER_ROWS: gl.constexpr,
     TRANSPOSED: gl.constexpr,
     GATED: gl.constexpr,
+    PARTS: gl.constexpr,
+    INTERLEAVED: gl.constexpr,
     NARROW: gl.constexpr,
 ) -> None:
     # Built in the call, since assigning a tuple to a name would turn its constants into run-time values.
     _take_roles(
         Product(
-            a, b, out, h, dh, x, x_stride, slots, slot_count, weights, dweights, a_width, out_width,
-            TOP_K, GATE, OVER_ROWS, TRANSPOSED, GATED, NARROW,
+            a, b, out, h, dh, up, more_a, more_b, bias, x, x_stride, slots, slot_count, weights, dweights,
+            a_width, more_steps, out_width, TOP_K, GATE, OVER_ROWS, TRANSPOSED, GATED, PARTS, INTERLEAVED, NARROW,
         ),
         Groups(offsets, experts, rows, spare),
         tickets,
@@ -81,14 +90,14 @@ def _take_roles(p: gl.tuple, groups: gl.tuple, tickets: gl.tensor) -> None:
 
 def takes(job: Job) -> bool:
     """Whether the copy engine can address every matrix of the job."""
-    rows = (job.x, job.b) if job.over_rows else (job.x, job.out, job.h, job.dh)
+    rows = (job.x, job.b) if job.over_rows else (job.x, job.out, job.h, job.dh, job.terms.x, job.terms.bias)
+    experts = (_as_stored(w, job) for w in (job.experts, job.up, job.terms.w) if w is not None)
     return (
         job.x.itemsize == 2
         and min(job.rows, job.x.numel(), job.experts.numel()) > 0
         and job.x.shape[0] * job.x.stride(0) < 2**34
         and job.x.shape[1] % 8 == job.width % 8 == 0
-        and (addressable(job.experts) or addressable(job.experts.mT))
-        and all(matrix is None or addressable(matrix) for matrix in rows)
+        and all(matrix is None or addressable(matrix) for matrix in (*rows, *experts))
     )
 
 
@@ -99,13 +108,15 @@ def pays(job: Job) -> bool:
 
 
 def run(job: Job, card: Target) -> Tensor | None:
-    x, w, gather = job.x, job.experts, job.gather
-    transposed, parts = w.stride(2) != 1, 2 if job.gated else 1
-    experts = describe_experts(w.mT, row_parts=parts) if transposed else describe_experts(w, column_parts=parts)
-    out = experts if job.over_rows else _rows(job.out)
-    b = describe_rows(job.b) if job.over_rows else experts
+    x, gather, gate, more = job.x, job.gather, job.gate, job.terms.x
+    parts, interleaved = (gate.parts, gate.interleaved) if gate else (1, False)
+    halves = 1 if interleaved else parts
+    b_halves = halves if job.gated and job.up is None else 1
+    experts, up, more_b = (_experts(w, job, b_halves) for w in (job.experts, job.up, job.terms.w))
+    b, out = (_rows(job.b), experts) if job.over_rows else (experts, _rows(job.out))
+    h, dh = _rows(job.h, halves), _rows(job.dh, halves)
 
-    tile_width = 256 // parts
+    tile_width = 128 if job.gated else 256
     across = cdiv(job.width, tile_width)
     tiles = job.tiles_down(192) * across
     dweights = job.new_dweights(2 * across)
@@ -115,24 +126,43 @@ def run(job: Job, card: Target) -> Tensor | None:
         _hopper_kernel,
         min(tiles, card.multiprocessors),
         x.device,
+        job.terms.bias,
         *((x, x.stride(0), gather.slots) if gather else (None, 0, None)),
         job.slot_count,
         job.weights,
         dweights,
         x.shape[1],
+        0 if more is None else cdiv(more.shape[1], 64),
         job.width,
         *job.groups,
         tickets,
-        descriptors=(None if gather else describe_rows(x), b, out, _rows(job.h, 2), _rows(job.dh, 2)),
+        descriptors=(None if gather else _rows(x), b, out, h, dh, up, _rows(more), more_b),
         TOP_K=gather.top_k if gather else 1,
-        GATE=job.gate and job.gate.kernel,
+        GATE=gate,
         OVER_ROWS=job.over_rows,
-        TRANSPOSED=transposed,
+        TRANSPOSED=_is_transposed(job),
         GATED=job.gated,
+        PARTS=parts,
+        INTERLEAVED=interleaved,
         NARROW=0 < job.width % tile_width <= tile_width // 2,
         num_warps=4,
     )
     return dweights
+
+
+def _is_transposed(job: Job) -> bool:
+    return job.experts.stride(2) != 1
+
+
+def _as_stored(w: Tensor, job: Job) -> Tensor:
+    """All of a job's weights must lie the same way round, since one mainloop reads them."""
+    return w.mT if _is_transposed(job) else w
+
+
+def _experts(w: Tensor | None, job: Job, parts: int) -> object:
+    if w is None:
+        return None
+    return describe_experts(w.mT, row_parts=parts) if _is_transposed(job) else describe_experts(w, column_parts=parts)
 
 
 def _rows(x: Tensor | None, parts: int = 1) -> object:

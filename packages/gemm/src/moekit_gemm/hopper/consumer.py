@@ -8,7 +8,7 @@ from .blocks import BLOCK, SWIZZLED
 from .board import posted_tile
 from .dialect import reinterpret
 from .epilogues import finish
-from .product import has_third_row, is_narrow, steps
+from .product import all_steps, has_third_row, in_b, is_narrow
 from .ring import B_BLOCKS, STAGES, a_block, place_of, release, wait_full
 
 
@@ -17,16 +17,15 @@ def consume_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple, consumer: gl.con
     turn = 0
     tile, stages = posted_tile(board, turn)
     while tile.m < tile.m_end:
-        count = steps(tile)
         if p.NARROW and is_narrow(p, tile):
             if has_third_row(tile) and consumer == 0:
-                blocks = _multiply(p, ring, stages, count, consumer, 2 * BLOCK, True)
+                blocks = _multiply(p, ring, stages, tile, consumer, 2 * BLOCK, True)
             else:
-                blocks = _multiply(p, ring, stages, count, consumer, 2 * BLOCK, False)
+                blocks = _multiply(p, ring, stages, tile, consumer, 2 * BLOCK, False)
         elif has_third_row(tile):
-            blocks = _multiply(p, ring, stages, count, consumer, 4 * BLOCK, True)
+            blocks = _multiply(p, ring, stages, tile, consumer, 4 * BLOCK, True)
         else:
-            blocks = _multiply(p, ring, stages, count, consumer, 4 * BLOCK, False)
+            blocks = _multiply(p, ring, stages, tile, consumer, 4 * BLOCK, False)
         finish(p, ring, stages.lent, stages.loan, tile, blocks, consumer)
         turn += 1
         tile, stages = posted_tile(board, turn)
@@ -37,14 +36,15 @@ def _multiply(
     p: gl.tuple,
     ring: gl.tuple,
     stages: gl.tuple,
-    count: gl.tensor,
+    tile: gl.tuple,
     consumer: gl.constexpr,
     WIDTH: gl.constexpr,
     THIRD_ROW: gl.constexpr,
 ) -> gl.tuple:
-    """The consumer's six blocks, summed over `count` stages. Those skipped are zeros."""
-    sums = _step(p, ring, stages.first, (_zeros(WIDTH), _zeros(2 * BLOCK)), consumer, WIDTH, THIRD_ROW, False)
-    for stage in range(stages.second, stages.second + count - 1):
+    """The consumer's six blocks, summed over the tile's stages. Those skipped are zeros."""
+    sums = _bias(p, tile, 0, WIDTH), _bias(p, tile, 2 * consumer, 2 * BLOCK) if THIRD_ROW else _zeros(2 * BLOCK)
+    sums = _step(p, ring, stages.first, sums, consumer, WIDTH, THIRD_ROW, p.bias is not None)
+    for stage in range(stages.second, stages.second + all_steps(p, tile) - 1):
         sums = _step(p, ring, stage, sums, consumer, WIDTH, THIRD_ROW, True)
     return _blocks(sums[0]) + (_blocks(_zeros(WIDTH)) if WIDTH == 2 * BLOCK else ()) + _blocks(sums[1])
 
@@ -88,6 +88,24 @@ def _operands(
     else:
         b = reinterpret(ring.b, a.dtype, [STAGES * RUNS, BLOCK, WIDTH], SWIZZLED)
         return a.permute((1, 0)) if p.OVER_ROWS else a, b.index(place_of(stage) * RUNS + j)
+
+
+@gluon.jit
+def _bias(p: gl.tuple, tile: gl.tuple, FIRST: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
+    """What a sum starts from, for WIDTH columns from B's block FIRST on. Widths count in eights, so loads are wide."""
+    start = _zeros(WIDTH)
+    if p.bias is not None:
+        j = gl.arange(0, WIDTH, gl.SliceLayout(0, start.type.layout))
+        eighths, PARTS = p.out_width >> 3, 2 if p.GATED else 1
+        if p.GATED and not p.INTERLEAVED:
+            part, n, end = j // BLOCK % 2, j // (2 * BLOCK) * BLOCK + j % BLOCK, eighths
+        else:
+            part, n, end = 0, j, eighths * PARTS
+        first = in_b(p, tile, FIRST)[1] >> 3
+        at = p.bias + ((tile.expert * PARTS + part) * eighths + first) * 8 + n
+        bias = gl.load(at, n // 8 < gl.where(tile.k_end > 0, end - first, 0), other=0).to(gl.float32)
+        start = gl.broadcast(bias[None, :], start)[0]
+    return start
 
 
 @gluon.jit

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..gates import activate, as_stored, differentiate, gate_and_up
 from ..gather import slots_of
 from ..headroom import row_units
 from .blocks import BLOCK
@@ -48,10 +49,12 @@ def _write(
     wait_full(ring, stage)
     lent = lent_blocks(ring, stage, consumer)
     for i in gl.static_range(3):
-        if i < len(plain):
-            block = plain[i]
+        if i >= len(plain):
+            block = activate(h[2 * (FIRST + i - len(plain)) :][:2], p.GATE, _sigmoid)
+        elif p.GATE is not None and not p.GATED:
+            block = activate((plain[i],), p.GATE, _sigmoid)
         else:
-            block = p.GATE(h[2 * (FIRST + i - len(plain))], h[2 * (FIRST + i - len(plain)) + 1], _sigmoid)[0]
+            block = plain[i]
         block = block.to(ring.a.dtype)
         lent[i].store(block.permute(1, 0) if p.OVER_ROWS and p.TRANSPOSED else block)
     hand_over(ring, loan)
@@ -67,7 +70,7 @@ def _gate_gradient(
     sums: gl.tuple,
     consumer: gl.constexpr,
 ) -> None:
-    """Each loan brings a block of gate and of up, and takes their gradients and the weighted activation."""
+    """Each loan brings the `h` of one block, and takes its gradient and the weighted activation."""
     LAYOUT: gl.constexpr = sums[0].type.layout
     slot, weight = _slots(p, tile, consumer, 0, LAYOUT)
     third_slot, third_weight = _slots(p, tile, consumer, 4, LAYOUT)
@@ -80,12 +83,12 @@ def _gate_gradient(
     for i in range(loans(p, tile)):
         wait_full(ring, stage + i)
         lent = lent_blocks(ring, stage + i, consumer)
-        a, by_gate, by_up = p.GATE(lent[0].load(LAYOUT).to(gl.float32), lent[1].load(LAYOUT).to(gl.float32), _sigmoid)
         d, da = da[0].to(gl.float32) * unit[:, None], da[1:] + da[5:]
+        a, dh = differentiate(_read_h(p, lent, d), d * weight[:, None], p.GATE, _sigmoid)
         dweight += gl.sum(d * a, 1)
         if p.dh is not None:
-            lent[0].store((d * weight[:, None] * by_gate).to(ring.a.dtype))
-            lent[1].store((d * weight[:, None] * by_up).to(ring.a.dtype))
+            for j in gl.static_range(p.PARTS):
+                lent[j].store(dh[j].to(ring.a.dtype))
         if p.out is not None:
             lent[2].store((a * weight[:, None]).to(ring.a.dtype))
         hand_over(ring, loan + i)
@@ -93,6 +96,17 @@ def _gate_gradient(
             if p.dweights is not None:
                 gl.store(p.dweights + (2 * tile.n + consumer).to(gl.int64) * p.slot_count + slot, dweight, slot >= 0)
             slot, weight, unit, dweight = third_slot, third_weight, third_unit, gl.zeros_like(weight)
+
+
+@gluon.jit
+def _read_h(p: gl.tuple, lent: gl.tuple, like: gl.tensor) -> gl.tuple:
+    """The gate and up that a loan holds, in fp32 and in the layout of `like`."""
+    stored, parts = (), ()  # type: gl.tuple, gl.tuple
+    for j in gl.static_range(p.PARTS):
+        stored += (lent[j].load(as_stored((like, like), p.GATE)[0].type.layout).to(gl.float32),)
+    for j in gl.static_range(p.PARTS):
+        parts += (gl.convert_layout(gate_and_up(stored, p.GATE)[j], like.type.layout, assert_trivial=True),)
+    return parts
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from ..schedule import row_tile, weight_tile
 from .blocks import BLOCK, BLOCK_BYTES, load_block, rows_at
 from .board import post_tile
 from .gatherer import THREADS
-from .product import corner, has_third_row, loans, steps, tile_width
+from .product import all_steps, corner, has_third_row, in_b, in_h, loans, steps, tile_width
 from .ring import A_BLOCKS, B_BLOCKS, CONSUMERS, Stages, a_block, b_block, lent_blocks, wait_empty
 
 
@@ -26,15 +26,19 @@ def load_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple, groups: gl.tuple, t
         tile, cursor = _find(p, groups, ticket, cursor)
         more = tile.m < tile.m_end
         second = stage + owed + 1
-        end = second + steps(tile) - 1
+        end = second + all_steps(p, tile) - 1
         post_tile(board, turn, tile, Stages(stage, second, end + 1 if p.weights is None else end, loan))
         if more:
-            _load_stage(p, ring, stage, tile, tile.k)
+            _load_stage(p, ring, stage, tile, tile.k, p.a, p.b)
         for blank in range(stage + 1, second):
             mbarrier.arrive(wait_empty(ring, blank), count=1 if p.x is None else 1 + THREADS)
         if more:
             for step in range(1, steps(tile)):
-                _load_stage(p, ring, second + step - 1, tile, tile.k + step * BLOCK)
+                _load_stage(p, ring, second + step - 1, tile, tile.k + step * BLOCK, p.a, p.b)
+            if p.more_a is not None:
+                for step in range(all_steps(p, tile) - steps(tile)):
+                    later = second + steps(tile) - 1 + step
+                    _excuse_gatherers(p, _load_stage(p, ring, later, tile, step * BLOCK, p.more_a, p.more_b))
             if p.weights is None:
                 stage, owed = end, loans(p, tile)
             else:
@@ -55,21 +59,37 @@ def _find(p: gl.tuple, groups: gl.tuple, ticket: gl.tensor, cursor: gl.tuple) ->
 
 
 @gluon.jit
-def _load_stage(p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, k: gl.tensor) -> None:
+def _load_stage(
+    p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, k: gl.tensor, a: gl.tensor, b: gl.tensor
+) -> gl.tensor:
+    """Returns the barrier on which the stage is reported full."""
     full = wait_empty(ring, stage)
-    if p.x is not None:
+    if a is None:
         mbarrier.expect(full, BLOCK_BYTES * B_BLOCKS)
     elif has_third_row(tile):
-        _load_a(p, ring, stage, tile, k, full, 3)
+        _load_a(p, ring, stage, tile, k, a, full, 3)
     else:
-        _load_a(p, ring, stage, tile, k, full, 2)
+        _load_a(p, ring, stage, tile, k, a, full, 2)
     for j in gl.static_range(B_BLOCKS):
-        load_block(p.b, _b_at(p, tile, k, j), b_block(ring, stage, j), full)
+        part, n = in_b(p, tile, j)
+        if p.OVER_ROWS:
+            at = rows_at(k, tile.k_end, 0, n)
+        else:
+            at = (tile.expert, part if p.up is None else 0) + ((n, k) if p.TRANSPOSED else (k, n))
+        load_block(b if p.up is None or j % 2 == 0 else p.up, at, b_block(ring, stage, j), full)
+    return full
 
 
 @gluon.jit
 def _load_a(
-    p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple, k: gl.tensor, full: gl.tensor, COUNT: gl.constexpr
+    p: gl.tuple,
+    ring: gl.tuple,
+    stage: gl.tensor,
+    tile: gl.tuple,
+    k: gl.tensor,
+    a: gl.tensor,
+    full: gl.tensor,
+    COUNT: gl.constexpr,
 ) -> None:
     mbarrier.expect(full, BLOCK_BYTES * (COUNT + B_BLOCKS))
     for i in gl.static_range(COUNT):
@@ -77,20 +97,8 @@ def _load_a(
         if p.OVER_ROWS:
             at = rows_at(k, tile.k_end, 0, m)
         else:
-            at = rows_at(m, gl.where(k < tile.k_end, tile.m_end, 0), 0, k)
-        load_block(p.a, at, a_block(ring, stage, i), full)
-
-
-@gluon.jit
-def _b_at(p: gl.tuple, tile: gl.tuple, k: gl.tensor, j: gl.constexpr) -> gl.tuple:
-    PARTS: gl.constexpr = 2 if p.GATED else 1
-    n = tile.n * tile_width(p) + j // PARTS * BLOCK
-    if p.OVER_ROWS:
-        return rows_at(k, tile.k_end, 0, n)
-    elif p.TRANSPOSED:
-        return tile.expert, j % PARTS, n, k
-    else:
-        return tile.expert, j % PARTS, k, n
+            at = rows_at(m, gl.where(tile.k_end > 0, tile.m_end, 0), 0, k)
+        load_block(a, at, a_block(ring, stage, i), full)
 
 
 @gluon.jit
@@ -98,11 +106,18 @@ def _lend_with_h(p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple) 
     """Make the loans of the gate's gradient, and return the stage after them."""
     for i in range(loans(p, tile)):
         full = wait_empty(ring, stage)
-        mbarrier.expect(full, BLOCK_BYTES * 2 * CONSUMERS)
+        mbarrier.expect(full, BLOCK_BYTES * p.PARTS * CONSUMERS)
         for consumer in gl.static_range(CONSUMERS):
-            m, n = corner(p, tile, consumer, i)
-            for part in gl.static_range(2):
-                load_block(p.h, rows_at(m, tile.m_end, part, n), lent_blocks(ring, stage, consumer)[part], full)
-        mbarrier.arrive(full, count=THREADS)
+            m, column = corner(p, tile, consumer, i)
+            for j in gl.static_range(p.PARTS):
+                part, n = in_h(p, j, column)
+                load_block(p.h, rows_at(m, tile.m_end, part, n), lent_blocks(ring, stage, consumer)[j], full)
+        _excuse_gatherers(p, full)
         stage += 1
     return stage
+
+
+@gluon.jit
+def _excuse_gatherers(p: gl.tuple, full: gl.tensor) -> None:
+    if p.x is not None:
+        mbarrier.arrive(full, count=THREADS)

@@ -25,6 +25,10 @@ class Product(NamedTuple):
     out: gl.tensor
     h: gl.tensor  # the gate's input: written by a gated product, read by its gradient
     dh: gl.tensor
+    up: gl.tensor  # the up half of B, if `b` is only the gate half
+    more_a: gl.tensor  # a second pair of operands, whose stages follow those of the first
+    more_b: gl.tensor
+    bias: gl.tensor
     x: gl.tensor
     x_stride: gl.tensor
     slots: gl.tensor
@@ -32,12 +36,15 @@ class Product(NamedTuple):
     weights: gl.tensor  # of each slot; their presence makes this the gate's gradient
     dweights: gl.tensor
     a_width: gl.tensor
+    more_steps: gl.tensor
     out_width: gl.tensor
     TOP_K: gl.constexpr
     GATE: gl.constexpr
     OVER_ROWS: gl.constexpr  # a weight gradient: the sum runs over an expert's rows
     TRANSPOSED: gl.constexpr  # the [E, ...] matrix, be it B or the result, has its last two dimensions swapped
-    GATED: gl.constexpr  # B's blocks alternate between gate and up, and a tile's result is half as wide
+    GATED: gl.constexpr  # each pair of B's blocks makes one of the result
+    PARTS: gl.constexpr  # blocks of `h` to each of the activation
+    INTERLEAVED: gl.constexpr  # such a pair is 128 adjacent columns, and not 64 each of gate and up
     NARROW: gl.constexpr  # the last column of tiles needs only two of B's four blocks
 
 
@@ -53,8 +60,31 @@ def is_narrow(p: gl.tuple, tile: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def steps(tile: gl.tuple) -> gl.tensor:
-    """Stages of operands. An empty sum takes one, of zeros."""
+    """Stages of the first pair of operands. An empty sum takes one, of zeros."""
     return gl.maximum(gl.cdiv(tile.k_end - tile.k, BLOCK), 1)
+
+
+@gluon.jit
+def all_steps(p: gl.tuple, tile: gl.tuple) -> gl.tensor:
+    return steps(tile) if p.more_a is None else steps(tile) + gl.where(tile.k_end > 0, p.more_steps, 0)
+
+
+@gluon.jit
+def in_h(p: gl.tuple, part: gl.constexpr, column: gl.tensor) -> gl.tuple:
+    """The part and the column at which `h` has either block of the pair that makes this column of the activation."""
+    if p.INTERLEAVED:
+        return 0, 2 * column + part * BLOCK
+    else:
+        return part, column
+
+
+@gluon.jit
+def in_b(p: gl.tuple, tile: gl.tuple, j: gl.constexpr) -> gl.tuple:
+    """The part and the column of the tile's `j`th block of B."""
+    if p.GATED:
+        return in_h(p, j % 2, (2 * tile.n + j // 2) * BLOCK)
+    else:
+        return 0, (4 * tile.n + j) * BLOCK
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from .barriers import wait_turn
 from .blocks import rows_at, store_block
 from .board import posted_tile
-from .product import corner, loans
+from .product import corner, in_h, loans
 from .ring import CONSUMERS, lent_blocks, release
 
 
@@ -28,14 +28,14 @@ def store_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple) -> None:
 
 @gluon.jit
 def _store_share(p: gl.tuple, tile: gl.tuple, consumer: gl.constexpr, i: gl.tensor, lent: gl.tuple) -> None:
-    """A tile's `i`th loan holds three blocks of the result; or with `h`, one, after its gate and up halves."""
+    """A tile's `i`th loan holds three blocks of the result; or with `h`, one, after those of `h`."""
     if p.h is None:
         for j in gl.static_range(3):
-            _store(p, p.out, tile, consumer, 3 * i + j, 0, lent[j])
+            _store(p, p.out, tile, consumer, 3 * i + j, None, lent[j])
     else:
-        for part in gl.static_range(2):
-            _store(p, p.h if p.weights is None else p.dh, tile, consumer, i, part, lent[part])
-        _store(p, p.out, tile, consumer, i, 0, lent[2])
+        for j in gl.static_range(p.PARTS):
+            _store(p, p.h if p.weights is None else p.dh, tile, consumer, i, j, lent[j])
+        _store(p, p.out, tile, consumer, i, None, lent[2])
 
 
 @gluon.jit
@@ -45,14 +45,15 @@ def _store(
     tile: gl.tuple,
     consumer: gl.constexpr,
     i: gl.tensor,
-    part: gl.constexpr,
+    j: gl.constexpr,
     block: gl.tensor,
 ) -> None:
-    """Start storing a consumer's `i`th block, if the product has that matrix and the tile that block."""
+    """Start storing a consumer's `i`th block, or the `j`th of `h` behind it, if the product and the tile have it."""
     if matrix is not None:
         m, n = corner(p, tile, consumer, i)
         if m < tile.m_end and n < p.out_width:
-            if not p.OVER_ROWS:
-                store_block(matrix, rows_at(m, tile.m_end, part, n), block)
+            if p.OVER_ROWS:
+                store_block(matrix, (tile.expert, 0, n, m) if p.TRANSPOSED else (tile.expert, 0, m, n), block)
             else:
-                store_block(matrix, (tile.expert, part, n, m) if p.TRANSPOSED else (tile.expert, part, m, n), block)
+                part, column = (0, n) if j is None else in_h(p, j, n)
+                store_block(matrix, rows_at(m, tile.m_end, part, column), block)

@@ -7,17 +7,20 @@ from .._runtime import Target, cdiv
 from ..job import Job
 from . import decode as decode
 from .kernels import rows_kernel, weights_kernel
-from .mainloop import matrix, precision
-from .tiles import choose_tiles, count_programs
+from .mainloop import matrix, precision, weights
+from .tiles import choose_tiles, count_programs, search_lanes
 
 
 def run(job: Job, card: Target) -> Tensor | None:
     x, gather = job.x, job.gather
     tiles = choose_tiles(job, card)
-    across = cdiv(job.width, tiles.N // 2 if job.gated else tiles.N)
+    tile_width = tiles.N // 2 if job.gated else tiles.N
+    across = cdiv(job.width, tile_width)
     programs = count_programs(job, tiles, job.tiles_down(tiles.M) * across, card)
     args = (
-        *map(matrix, (x, job.b, job.out)),
+        matrix(x),
+        weights(job.b, job.terms.bias, job.up),
+        matrix(job.out),
         gather and gather.slots,
         job.slot_count,
         x.shape[1],
@@ -28,9 +31,8 @@ def run(job: Job, card: Target) -> Tensor | None:
     if job.over_rows:
         launch(weights_kernel, programs, x.device, *args, **constants)
         return None
-    dweights = job.new_dweights(across)
-    # A program that takes many tiles moves few experts at a time, and one warp's search needs no barriers.
-    lanes = 32 if programs <= 2 * card.multiprocessors and tiles.M == 128 else 128 if len(job.offsets) < 512 else 512
+    more, dweights, lanes = job.terms.x, job.new_dweights(across), search_lanes(job, tiles, programs, card)
+    args += (matrix(more), weights(job.terms.w), None if more is None else more.shape[1])
     args += (job.h, job.dh, job.weights, dweights)
-    launch(rows_kernel, programs, x.device, *args, GATE=job.gate and job.gate.kernel, LANES=lanes, **constants)
+    launch(rows_kernel, programs, x.device, *args, GATE=job.gate, WIDTH=tile_width, LANES=lanes, **constants)
     return dweights

@@ -14,15 +14,10 @@ from .._replay import empty
 from .._runtime import Target, cdiv, next_power_of_2
 from ..gates import Gate
 from .epilogues import finish
-from .mainloop import matrix, multiply_rows, precision
+from .mainloop import matrix, multiply_rows, precision, weights
 from .tiles import decode_tiles
 
 _GAP_BYTES = 6 * 2**20  # what memory delivers in the 2 µs between two kernels
-
-
-def decodes(w: Tensor, ids: Tensor) -> bool:
-    """Whether this suits such weights and `ids` [T, K]. With more tokens, masked rows take longer than the weights."""
-    return ids.shape[0] <= (64 if w.itemsize == 2 else 16) and ids.shape[1] <= 16 and w.numel() > 0
 
 
 @triton.jit(do_not_specialize=["lines", "tokens", "experts"])
@@ -51,7 +46,7 @@ def _decode_kernel(
         wait_for_inputs()
     # So the second product starts once all but the first are done, and can use `ids` and `row_of_slot` at once.
     start_next_kernel()
-    WIDTH: tl.constexpr = N if GATE is None else N // 2
+    WIDTH: tl.constexpr = N if GATE is None else N // GATE.parts
     across, by_slot = tl.cdiv(width, WIDTH), tokens * TOP_K < experts
     own, first = tl.program_id(0) // across, tl.program_id(0) % across * WIDTH
     token, choice = tl.arange(0, M), tl.arange(0, CHOICES)[None, :]
@@ -67,7 +62,8 @@ def _decode_kernel(
         wait_for_inputs()
     if works:
         source = row if GATE is None else tl.where(row >= 0, token, -1)
-        total = multiply_rows(x, source, w, expert, first, width, inner, inner, WIDTH, N, DEPTH, PRECISION)
+        total = tl.zeros([M, N], tl.float32)
+        total = multiply_rows(total, x, source, w, expert, first, width, inner, works, WIDTH, GATE, DEPTH, PRECISION)
         if GATE is not None and launches_overlap():
             _prefetch(ahead.data + expert.to(tl.int64) * ahead.strides[0], lines // across, first // WIDTH)
         finish(total, out, None, row, row >= 0, first, width, GATE)
@@ -82,19 +78,21 @@ def _prefetch(data: tl.tensor, lines: tl.tensor, part: tl.tensor) -> None:
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [address], tl.int32, False, 1)
 
 
-def run(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate, card: Target) -> tuple[Tensor, Tensor]:
+def run(
+    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gate: Gate, biases: tuple[Tensor | None, ...], card: Target
+) -> tuple[Tensor, Tensor]:
     (T, K), (experts, I, H) = ids.shape, down.shape
     a, y, row_of_slot = empty(x, T * K, I), empty(x, T * K, H), empty(ids, T, K, dtype=torch.int32)
     # For one token the gap between the products counts, so the first fills it by starting on the second's weights.
     dense = down.is_contiguous() or down.mT.is_contiguous()
     lines = min(_GAP_BYTES // max(K, 1), I * H * down.itemsize) // 128 if T == 1 and dense else 0
-    for rows, w, out, activation in (x, gate_up, a, gate.kernel), (a, down, y, None):
-        tiles = decode_tiles(w, ids, activation is not None, card)
+    for rows, w, bias, out, activation in (x, gate_up, biases[0], a, gate), (a, down, biases[1], y, None):
+        tiles = decode_tiles(rows, w, ids, activation is not None, card)
         launch(
             _decode_kernel,
             min(T * K, experts) * cdiv(w.shape[2], tiles.N),
             x.device,
-            *map(matrix, (rows, w, out)),
+            *(matrix(rows), weights(w, bias), matrix(out)),
             *(ids, row_of_slot, matrix(down), lines, T, experts, w.shape[1], out.shape[1]),
             GATE=activation,
             TOP_K=K,

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .mainloop import pointers
+from ..gates import activate, differentiate, gate_and_up
+from .mainloop import in_h, pointers
 
 
 @triton.jit
@@ -18,15 +19,11 @@ def finish(
     GATE: tl.constexpr,
 ) -> None:
     """Store `total`, or its activation, at those rows `m` that are `present`, and at the columns from `first` on."""
-    n = first + tl.arange(0, total.shape[1] // (1 if GATE is None else 2))
-    inside = present[:, None] & (n < width)[None, :]
     if GATE is not None:
-        gate, up = _halves(total)
-        if h is not None:
-            tl.store(pointers(h, m, n, (2 * width, 1)), gate, inside)
-            tl.store(pointers(h + width, m, n, (2 * width, 1)), up, inside)
-        total = GATE(gate, up, _sigmoid)[0]
-    tl.store(pointers(out.data, m, n, out.strides), total, inside)
+        parts = _halves(total) if GATE.parts == 2 else (total,)
+        _store_h(h, parts, m, present, first, width, GATE)
+        total = activate(parts, GATE, _sigmoid)
+    _store(out, total, m, present, first, width)
 
 
 @triton.jit
@@ -52,18 +49,54 @@ def gate_gradient(
         dweight = gate_gradient(left, unit, weight, out, h, dh, m, present, first, width, GATE)
         return dweight + gate_gradient(right, unit, weight, out, h, dh, m, present, first + left.shape[1], width, GATE)
     else:
-        n = first + tl.arange(0, da.shape[1])
-        inside = present[:, None] & (n < width)[None, :]
-        in_h = pointers(0, m, n, (2 * width, 1))
-        gate, up = tl.load(h + in_h, inside, other=0), tl.load(h + in_h + width, inside, other=0)
-        a, by_gate, by_up = GATE(gate.to(tl.float32), up.to(tl.float32), _sigmoid)
+        kept: tl.tuple = ()
+        for part in tl.static_range(GATE.parts):
+            at, inside = _part_of_h(part, m, present, first, width, da.shape[1], GATE)
+            kept += (tl.load(h + at, inside, other=0).to(tl.float32),)
         d = da * unit
-        if dh is not None:
-            tl.store(dh + in_h, d * weight * by_gate, inside)
-            tl.store(dh + in_h + width, d * weight * by_up, inside)
-        if out is not None:
-            tl.store(pointers(out.data, m, n, out.strides), a * weight, inside)
+        a, gradient = differentiate(gate_and_up(kept, GATE), d * weight, GATE, _sigmoid)
+        _store_h(dh, gradient, m, present, first, width, GATE)
+        _store(out, a * weight, m, present, first, width)
         return tl.sum(d * a, 1)
+
+
+@triton.jit
+def _store(
+    out: tl.tuple, block: tl.tensor, m: tl.tensor, present: tl.tensor, first: tl.tensor, width: tl.tensor
+) -> None:
+    if out is not None:
+        n = first + tl.arange(0, block.shape[1])
+        tl.store(pointers(out.data, m, n, out.strides), block, present[:, None] & (n < width)[None, :])
+
+
+@triton.jit
+def _store_h(
+    h: tl.tensor,
+    parts: tl.tuple,
+    m: tl.tensor,
+    present: tl.tensor,
+    first: tl.tensor,
+    width: tl.tensor,
+    GATE: tl.constexpr,
+) -> None:
+    if h is not None:
+        for part in tl.static_range(len(parts)):
+            at, inside = _part_of_h(part, m, present, first, width, parts[0].shape[1], GATE)
+            tl.store(h + at, parts[part], inside)
+
+
+@triton.jit
+def _part_of_h(
+    part: tl.constexpr,
+    m: tl.tensor,
+    present: tl.tensor,
+    first: tl.tensor,
+    width: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATE: tl.constexpr,
+) -> tl.tuple:
+    n, inside = in_h(tl.arange(part * WIDTH, (part + 1) * WIDTH), first, width, WIDTH, GATE)
+    return pointers(0, m, n, (GATE.parts * width, 1)), present[:, None] & inside[None, :]
 
 
 @triton.jit

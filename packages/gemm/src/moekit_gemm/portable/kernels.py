@@ -24,11 +24,15 @@ def rows_kernel(
     experts: tl.tensor,
     rows: tl.tensor,
     spare: tl.tensor,
+    more_x: tl.tuple,
+    more_w: tl.tuple,
+    more_inner: tl.tensor,
     h: tl.tensor,
     dh: tl.tensor,
     weights: tl.tensor,
     dweights: tl.tensor,
     GATE: tl.constexpr,
+    WIDTH: tl.constexpr,
     LANES: tl.constexpr,
     TOP_K: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -36,17 +40,23 @@ def rows_kernel(
     N: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """A tile takes N columns of `w` to make WIDTH of the result."""
     wait_for_inputs()
-    GATED: tl.constexpr = GATE is not None and weights is None  # then N columns of w make N / 2 of the result
-    WIDTH: tl.constexpr = N // 2 if GATED else N
+    FOLLOWS: tl.constexpr = GATE if weights is None else None  # the gate that the product feeds
     groups, across, lanes = Groups(offsets, experts, rows, spare), tl.cdiv(width, WIDTH), tl.arange(0, LANES)
     ticket = tl.program_id(0)
     tile, cursor = row_tile(ticket, (-spare, tl.cast(0, tl.int32)), lanes, groups, inner, across, M, 1)
     while tile.m < tile.m_end:
         m, first = tile.m + tl.arange(0, M), tile.n * WIDTH
         slot = slots_of(m, tile.m_end, slots, slot_count)
-        token = tokens_of(slot, TOP_K)
-        total = multiply_rows(x, token, w, tile.expert, first, width, inner, tile.k_end, WIDTH, N, DEPTH, PRECISION)
+        token, e, total = tokens_of(slot, TOP_K), tile.expert, tl.zeros([M, N], tl.float32)
+        exists = (e >= 0) & (e < experts)
+        total = multiply_rows(total, x, token, w, e, first, width, inner, exists, WIDTH, FOLLOWS, DEPTH, PRECISION)
+        if more_x is not None:
+            row = tl.where(m < tile.m_end, m, -1)
+            total = multiply_rows(
+                total, more_x, row, more_w, e, first, width, more_inner, exists, WIDTH, FOLLOWS, DEPTH, PRECISION
+            )
         if weights is None:
             finish(total, out, h, m, m < tile.m_end, first, width, GATE)
         else:

@@ -19,6 +19,17 @@ def matrix(tensor: Tensor | None) -> _Matrix | None:
     return None if tensor is None else _Matrix(tensor, tensor.stride())
 
 
+class _Weights(NamedTuple):
+    data: Tensor
+    strides: tuple[int, ...]
+    bias: Tensor | None
+    up: Tensor | None
+
+
+def weights(w: Tensor | None, bias: Tensor | None = None, up: Tensor | None = None) -> _Weights | None:
+    return None if w is None else _Weights(w, w.stride(), bias, up)
+
+
 def precision(x: Tensor) -> str:
     return "tf32" if x.dtype == torch.float32 and allows_tf32() else "ieee"
 
@@ -29,7 +40,21 @@ def pointers(data: tl.tensor, rows: tl.tensor, columns: tl.tensor, strides: tl.t
 
 
 @triton.jit
+def in_h(j: tl.tensor, first: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr, GATE: tl.constexpr) -> tl.tuple:
+    """A tile makes WIDTH of the result's `width` columns, from `first` on, out of as many of `h` or twice as many.
+
+    This is where in `h` its columns `j` lie, and whether they exist.
+    """
+    if GATE is not None and GATE.interleaved:
+        return 2 * first + j, 2 * first + j < 2 * width
+    else:
+        n = first + j % WIDTH
+        return n + j // WIDTH * width, n < width
+
+
+@triton.jit
 def multiply_rows(
+    total: tl.tensor,
     x: tl.tuple,
     token: tl.tensor,
     w: tl.tuple,
@@ -37,24 +62,30 @@ def multiply_rows(
     first: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
-    k_end: tl.tensor,
+    exists: tl.tensor,
     WIDTH: tl.constexpr,
-    N: tl.constexpr,
+    GATE: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """`x[token] @ w[expert]`, for WIDTH columns from `first` on; if N is twice that, for those of both gate and up.
+    """Add the tile's columns of `x[token] @ w[expert] + bias[expert]` to `total`, if that expert `exists`.
 
-    A token of -1 gives zeros. So does a `k_end` of 0, which otherwise equals `inner`.
+    A token of -1 is a row of zeros.
     """
-    j, k = tl.arange(0, N), tl.arange(0, DEPTH)
-    n = first + j % WIDTH
+    j, k, expert = tl.arange(0, total.shape[1]), tl.arange(0, DEPTH), expert.to(tl.int64)
+    n, inside = in_h(j, first, width, WIDTH, GATE)
+    if w.bias is not None:
+        if exists:
+            total += tl.load(w.bias + expert * width * (total.shape[1] // WIDTH) + n, inside, other=0)[None, :]
     a = pointers(x.data, token, k, x.strides)
-    b = pointers(w.data + expert.to(tl.int64) * w.strides[0], k, n + j // WIDTH * width, w.strides[1:])
-    total = tl.zeros([token.shape[0], N], tl.float32)
-    for done in range(0, k_end, DEPTH):
+    if w.up is None:
+        b = pointers(w.data + expert * w.strides[0], k, n, w.strides[1:])
+    else:
+        halves = tl.where(j < WIDTH, w.data, w.up)[None, :]
+        b = pointers(halves + expert * w.strides[0], k, first + j % WIDTH, w.strides[1:])
+    for done in range(0, tl.where(exists, inner, 0), DEPTH):
         left = tl.load(a, (token >= 0)[:, None] & (k < inner - done)[None, :], other=0)
-        right = tl.load(b, (k < inner - done)[:, None] & (n < width)[None, :], other=0)
+        right = tl.load(b, (k < inner - done)[:, None] & inside[None, :], other=0)
         total = tl.dot(left, right, total, input_precision=PRECISION)
         a += DEPTH * tl.cast(x.strides[1], tl.int64)
         b += DEPTH * tl.cast(w.strides[1], tl.int64)

@@ -23,9 +23,17 @@ def is_thin(job: Job) -> bool:
     return not job.over_rows and job.rows <= 24 * job.b.shape[0]
 
 
+def is_narrow(job: Job) -> bool:
+    """Whether the result has so few columns, as for a low-rank factor, that it takes as long as reading the rows."""
+    return job.gate is None and job.width <= 64
+
+
 def choose_tiles(job: Job, card: Target) -> Tiles:
     stages = 2 if card.arch.startswith("gfx") else 3
-    if job.x.itemsize == 4 or not _has_wide_loads(job):
+    if is_narrow(job) and job.x.itemsize == 2 and _has_wide_loads(job.x):
+        N = max(next_power_of_2(job.width), 16)
+        return Tiles(128, N, 64, 4, stages) if job.over_rows else Tiles(64, N, 128, 4, stages)
+    if job.x.itemsize == 4 or job.width % 16 or not _has_wide_loads(job.x, job.b, job.out, job.up, *job.terms[1:]):
         shallow = job.x.itemsize == 4 and card.arch not in ("sm_86", "sm_89")  # where ptxas spills at that depth
         return Tiles(64, 64, 16 if shallow else 32, 4, stages)
     N = 128 if job.weights is None else 64
@@ -40,19 +48,26 @@ def choose_tiles(job: Job, card: Target) -> Tiles:
 
 def count_programs(job: Job, tiles: Tiles, count: int, card: Target) -> int:
     """For `count` tiles. A program takes a few, so that one's stores leave while the next one's loads arrive."""
-    if is_thin(job):  # there is little to store, and programs that end one by one keep memory busy to the last
+    if is_thin(job) or is_narrow(job):  # there is little to store, and programs that end singly keep memory busy
         return count
     if tiles.N == 256:  # only one such program fits a multiprocessor
         return min(count, card.multiprocessors)
     return min(count, card.multiprocessors * max(cdiv(count, card.multiprocessors * 4), 8))
 
 
-def decode_tiles(w: Tensor, ids: Tensor, gated: bool, card: Target) -> Tiles:
+def search_lanes(job: Job, tiles: Tiles, programs: int, card: Target) -> int:
+    """A program that takes many tiles moves few experts at a time, and one warp's search needs no barriers."""
+    if programs <= card.multiprocessors and tiles.M == 128:
+        return 32
+    return 128 if len(job.offsets) < 512 else 512
+
+
+def decode_tiles(x: Tensor, w: Tensor, ids: Tensor, gated: bool, card: Target) -> Tiles:
     """Narrow where one token's few experts must occupy every multiprocessor, and deep enough to keep memory busy."""
     (_, inner, columns), rows = w.shape, max(next_power_of_2(ids.shape[0]), 16)
     stages = 2 if card.arch.startswith("gfx") else 3
     warps = 8 if rows == 64 and card.arch != "sm_90" else 4  # without wgmma, the operands need registers too
-    if w.itemsize == 4:
+    if w.itemsize == 4 or not _has_wide_loads(x, w):
         return Tiles(rows, 64, 32, 4, stages)
     if w.stride(1) != 1:
         wide = gated or ids.shape[1] * columns > 64 * card.multiprocessors
@@ -62,9 +77,12 @@ def decode_tiles(w: Tensor, ids: Tensor, gated: bool, card: Target) -> Tiles:
     return Tiles(rows, 32, 128, 2, stages + 1) if gated and inner <= 2048 else Tiles(rows, 32, 256, 2, stages)
 
 
-def _has_wide_loads(job: Job) -> bool:
-    """Triton loads 16 bytes at a time only if it knows that sizes and strides are multiples of 16."""
-    matrices = [t for t in (job.x, job.b, job.out) if t is not None]
-    return job.x.shape[1] % 16 == job.width % 16 == 0 and all(
-        t.data_ptr() % 16 == 0 and sum(stride % 16 for stride in t.stride()) == 1 for t in matrices
+def _has_wide_loads(*matrices: Tensor | None) -> bool:
+    """Triton loads 16 bytes at a time only if it knows that the dense size and other strides are multiples of 16."""
+    return all(
+        t.data_ptr() % 16 == 0
+        and [stride for stride in t.stride() if stride % 16] == [1]
+        and t.shape[t.stride().index(1)] % 16 == 0
+        for t in matrices
+        if t is not None
     )

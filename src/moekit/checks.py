@@ -1,0 +1,33 @@
+"""That the layer's arguments fit one another."""
+
+from torch import Tensor
+
+from moekit._replay import replayed
+from moekit._runtime import FLOATS, INDICES, check, check_int
+from moekit.projection import Projection
+from moekit.steps import Rows
+from moekit_gemm.gates import Gate
+from moekit_gemm.ops import MAX_ROWS
+from moekit_routing import MAX_EXPERTS
+
+
+@replayed
+def check_layer(
+    x: Tensor, weights: Tensor | None, index: Tensor | Rows, first: Projection, second: Projection, gate: Gate | None
+) -> None:
+    """`gate` is None for a caller's function, which may take any width."""
+    like_x = [x.dtype], x.device
+    check("down", second.weight, ("E", "H", "I"), *like_x)
+    E, H, I = second.weight.shape
+    if not 1 <= E <= MAX_EXPERTS:
+        raise ValueError(f"down must hold from 1 to {MAX_EXPERTS} experts, got {list(second.weight.shape)}")
+    check("x", x, (*x.shape[:-1], H))
+    width = "any" if gate is None else gate.parts * I if first.up is None else I
+    check("gate_up", first.weight, (E, width, H), *like_x)
+    for name, part in ("gate_up_bias", first), ("down_bias", second):
+        if part.bias is not None:
+            check(name, part.bias, (E, part.width), *like_x)
+    if not isinstance(index, Rows):
+        check("ids", index, (*x.shape[:-1], "K"), INDICES, x.device)
+        check("weights", weights, index.shape, FLOATS, x.device)  # type: ignore[arg-type]
+    check_int("the number of rows", x.shape[0] if isinstance(index, Rows) else index.numel(), 0, MAX_ROWS)
