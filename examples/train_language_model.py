@@ -1,4 +1,4 @@
-"""Train a small MoE language model twice, on moekit's experts and on their plain-PyTorch reference, and plot both.
+"""Train a small MoE language model twice, on moekit's experts and on their plain-PyTorch reference, and compare.
 
 The text is Python's own language manual, as bytes. A GPU trains in bf16. Under torchrun, moekit's experts are sharded
 over the ranks, while the reference stays data parallel.
@@ -8,10 +8,10 @@ over the ranks, while the reference stays data parallel.
 """
 
 import argparse
+from importlib.util import find_spec
 from pydoc_data.topics import topics
 
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -88,6 +88,23 @@ def train(name: str, steps: int, device: str, mesh: DeviceMesh | None) -> list[f
     return losses
 
 
+def report(curves: dict[str, list[float]], path: str) -> None:
+    ours, reference = map(torch.tensor, curves.values())
+    gaps = (ours - reference).abs() / reference
+    print(f"the curves differ by {gaps.mean():.3%} on average, and by {gaps.max():.3%} at most")
+    if find_spec("matplotlib") is None:
+        print("install matplotlib for a plot")
+        return
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss, in nats per byte"})
+    for (name, losses), style in zip(curves.items(), ("-", "--"), strict=True):
+        axes.plot(losses, style, linewidth=1, label=name)
+    axes.legend()
+    figure.savefig(path, dpi=150)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=300)
@@ -98,13 +115,9 @@ def main() -> None:
         dist.init_process_group(dist.get_default_backend_for_device(device))
         mesh = init_device_mesh(device, (dist.get_world_size(),))
 
-    figure = Figure(layout="constrained")
-    axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss, in nats per byte"})
-    for name, style in ("moekit", "-"), ("reference", "--"):
-        axes.plot(train(name, args.steps, device, mesh), style, linewidth=1, label=name)
-    axes.legend()
+    curves = {name: train(name, args.steps, device, mesh) for name in ("moekit", "reference")}
     if mesh is None or mesh.get_rank() == 0:
-        figure.savefig(args.plot, dpi=150)
+        report(curves, args.plot)
     if mesh is not None:
         dist.destroy_process_group()
 

@@ -1,10 +1,11 @@
-"""The language model example, for a few steps: alone, and under torchrun."""
+"""The language model example, for a few steps alone and under torchrun, and in full on a GPU."""
 
 import os
 import re
 import runpy
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -17,14 +18,29 @@ def assert_learns_as_the_reference(output, plot, tolerance):
     first, last, *reference = map(float, re.findall(r"loss (\S+),", output))
     assert last < first - 0.5
     assert [first, last] == pytest.approx(reference, abs=tolerance)
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert not find_spec("matplotlib") or plot.read_bytes().startswith(b"\x89PNG")
+
+
+def train(steps, plot, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [SCRIPT, f"--steps={steps}", f"--plot={plot}"])
+    runpy.run_path(SCRIPT, run_name="__main__")
+    return capsys.readouterr().out
 
 
 def test_alone(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [SCRIPT, "--steps=5", f"--plot={tmp_path / 'loss.png'}"])
-    runpy.run_path(SCRIPT, run_name="__main__")
     tolerance = 5e-3 if torch.cuda.is_available() else 2e-4  # bf16, or the last digit printed
-    assert_learns_as_the_reference(capsys.readouterr().out, tmp_path / "loss.png", tolerance)
+    plot = tmp_path / "loss.png"
+    assert_learns_as_the_reference(train(5, plot, monkeypatch, capsys), plot, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_bf16_curves_agree_for_300_steps(tmp_path, monkeypatch, capsys):
+    """Rounding flips a choice now and then, so the two runs drift apart as two seeds would, only less."""
+    torch.use_deterministic_algorithms(False)  # as the example is run
+    output = train(300, tmp_path / "loss.png", monkeypatch, capsys)
+    losses, (mean, most) = re.findall(r"loss (\S+),", output), re.findall(r"by (\S+)%", output)
+    assert float(losses[-1]) < 2.3 and float(mean) < 1.5 and float(most) < 6, output
 
 
 @pytest.mark.slow

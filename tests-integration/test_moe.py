@@ -21,13 +21,30 @@ EVERYTHING = {
     "capacity_factor": 1.0,
     "shared_intermediate": 24,
     "shared_gate": True,
+    "bias": True,
+    "router_bias": True,
+}
+GPT_OSS = moekit.Gate(alpha=1.702, beta=1.0, clamp=7.0, interleaved=True)
+
+
+def reglu(h):
+    return h[..., : h.shape[-1] // 2].relu() * h[..., h.shape[-1] // 2 :]
+
+
+GATES = {
+    "swiglu": lambda h: F.silu(h.chunk(2, -1)[0]) * h.chunk(2, -1)[1],
+    "geglu": lambda h: F.gelu(h.chunk(2, -1)[0]) * h.chunk(2, -1)[1],
+    "relu2": lambda h: h.relu() ** 2,
+    reglu: reglu,
 }
 
 
 def build(**options):
     moe = moekit.MoE(H, I, E, K, **options)
-    for bias in moe.buffers():
-        bias.uniform_(-0.1, 0.1)
+    for name, bias in moe.state_dict().items():
+        if name.endswith("bias"):
+            values = torch.empty(bias.shape).uniform_(-0.1, 0.1).to(bias.device)
+            bias.copy_(moekit.parallel.shard(values, bias.device_mesh) if hasattr(bias, "device_mesh") else values)
     return moe
 
 
@@ -35,25 +52,31 @@ def exact(state):
     return {name: t.detach().cpu().double().requires_grad_() for name, t in state.items()}
 
 
-def oracle(state, x, ids=None, score="softmax", normalize=True, scale=1, capacity_factor=None, **_):
+def oracle(state, x, ids=None, score="softmax", normalize=True, scale=1, capacity_factor=None, **options):
     """The layer on tokens [T, H] without padding, a slot at a time. Returns its output, logits and choices."""
-    logits = x @ state["gate.weight"].T
+    logits = F.linear(x, state["gate.weight"], state.get("gate.bias"))
     scores = SCORES[score](logits)
     if ids is None:
         ids = (scores + state.get("gate.e_score_correction_bias", 0)).topk(K).indices
     weights = scores.gather(1, ids)
     weights = scale * weights / (weights.sum(1, keepdim=True) if normalize else 1)
     room = [math.ceil((capacity_factor or E) * ids.numel() / E)] * E
-    y = torch.zeros_like(x)
+    y, gate = torch.zeros_like(x), GATES[options.get("gate", "swiglu")]
+
+    def project(name, e, row):
+        bias = state.get(f"experts.{name}_proj_bias")
+        return state[f"experts.{name}_proj"][e] @ row + (0 if bias is None else bias[e])
+
     for t, choices in enumerate(ids.tolist()):
         for k, e in enumerate(choices):
             room[e] -= 1
             if room[e] >= 0:
-                gate, up = (state["experts.gate_up_proj"][e] @ x[t]).chunk(2)
-                y[t] += weights[t, k] * (state["experts.down_proj"][e] @ (F.silu(gate) * up))
+                before, after = (weights[t, k], 1) if options.get("weigh_inputs") else (1, weights[t, k])
+                h = project("up" if gate is GATES["relu2"] else "gate_up", e, before * x[t])
+                y[t] += after * project("down", e, gate(h))
     if "shared_expert_gate.weight" in state:
-        gate, up, down = (state[f"shared_expert.{name}_proj.weight"].T for name in ("gate", "up", "down"))
-        y = y + (F.silu(x @ gate) * (x @ up)) @ down * torch.sigmoid(x @ state["shared_expert_gate.weight"].T)
+        *first, down = (weight for name, weight in state.items() if name.startswith("shared_expert."))
+        y = y + gate(x @ torch.cat(first).T) @ down.T * torch.sigmoid(x @ state["shared_expert_gate.weight"].T)
     return y, logits, ids
 
 
@@ -84,8 +107,15 @@ def compare(moe, options, x, mask=None, ids=None, roundings=8):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"normalize": False}, {"score": "sqrtsoftplus", "selection_bias": True}, {"capacity_factor": 0.7}],
-    ids=str,
+    [
+        {},
+        {"normalize": False},
+        {"score": "sqrtsoftplus", "selection_bias": True},
+        {"capacity_factor": 0.7},
+        {"weigh_inputs": True, "bias": True, "capacity_factor": 0.7},
+        *({"gate": gate, "bias": True, "shared_intermediate": 24, "shared_gate": True} for gate in list(GATES)[1:]),
+    ],
+    ids=lambda options: " ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in options.items()),
 )
 def test_output_and_gradients(options):
     routing, chosen = compare(build(**options), options, torch.randn(3, 9, H))
@@ -114,7 +144,7 @@ def test_bf16_routes_in_fp32(autocast):
     moe.forward = torch.autocast("cpu", enabled=autocast)(moe.forward)
     routing, _ = compare(moe, EVERYTHING, x, roundings=16)
     assert routing.logits.dtype == torch.float32
-    assert_close(routing.logits, x.double() @ moe.gate.weight.double().T)
+    assert_close(routing.logits, F.linear(x.double(), moe.gate.weight.double(), moe.gate.bias.double()))
     _, routing = build(fp32_logits=False).bfloat16()(x.bfloat16(), return_routing=True)
     assert routing.logits.dtype == torch.bfloat16
 
@@ -127,6 +157,18 @@ def test_no_real_tokens_give_zero_gradients(tokens):
     loss.backward()
     assert y.shape == (tokens, H) and loss == 0
     assert not any(weight.grad.any() for weight in moe.parameters())
+
+
+def transformers_block(block, **config):
+    family, name = block.split(".")
+    source = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    config = {"hidden_size": H, "intermediate_size": I, "num_experts_per_tok": K} | config
+    config = pytest.importorskip("transformers").AutoConfig.for_model(family.replace("llama4", "llama4_text"), **config)
+    config._experts_implementation = "eager"
+    theirs = getattr(source, name)(config)
+    for tensor in theirs.state_dict().values():
+        tensor.normal_(std=H**-0.5)
+    return theirs
 
 
 @pytest.mark.parametrize(
@@ -150,20 +192,45 @@ def test_no_real_tokens_give_zero_gradients(tokens):
                 "shared_intermediate": 2 * I,
             },
         ),
+        (
+            "nemotron_h.NemotronHMoE",
+            {"n_routed_experts": E, "moe_intermediate_size": I, "moe_shared_expert_intermediate_size": 24},
+            {"gate": "relu2", "score": "sigmoid", "selection_bias": True, "shared_intermediate": 24},
+        ),
+        ("mixtral.MixtralSparseMoeBlock", {"num_local_experts": E, "router_jitter_noise": 0.3}, {"jitter": 0.3}),
     ],
-    ids=["mixtral", "qwen2_moe", "deepseek_v3"],
+    ids=["mixtral", "qwen2_moe", "deepseek_v3", "nemotron_h", "jitter"],
 )
 def test_loads_a_transformers_block(block, config, options):
-    family, name = block.split(".")
-    source = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
-    sizes = {"hidden_size": H, "intermediate_size": I, "num_experts_per_tok": K}
-    config = pytest.importorskip("transformers").AutoConfig.for_model(family, **sizes, **config)
-    config._experts_implementation = "eager"
-    theirs, moe, x = getattr(source, name)(config), moekit.MoE(H, I, E, K, **options), torch.randn(2, 20, H)
-    for tensor in theirs.state_dict().values():
-        tensor.normal_(std=H**-0.5)
+    theirs, moe, x = transformers_block(block, **config), moekit.MoE(H, I, E, K, **options), torch.randn(2, 20, H)
     moe.load_state_dict(theirs.state_dict())
-    assert_close(moe(x), theirs.double()(x.double()), roundings=4)
+    for training in True, False:
+        torch.manual_seed(1)
+        got = moe.train(training)(x)
+        torch.manual_seed(1)
+        noisy = training and "jitter" in options  # float64 would draw other noise
+        dtype = torch.float32 if noisy else torch.float64
+        assert_close(got, theirs.train(training).to(dtype)(x.to(dtype, copy=True)), roundings=4)
+
+
+@pytest.mark.parametrize(
+    ("block", "k", "options"),
+    [
+        ("gpt_oss.GptOssMLP", K, {"gate": GPT_OSS, "bias": True, "router_bias": True}),
+        (
+            "llama4.Llama4TextMoe",
+            1,
+            {"score": "sigmoid", "normalize": False, "weigh_inputs": True, "shared_intermediate": I},
+        ),
+    ],
+    ids=["gpt_oss", "llama4"],
+)
+def test_computes_a_transformers_block_that_is_stored_transposed(block, k, options):
+    theirs = transformers_block(block, num_local_experts=E, num_experts_per_tok=k)
+    moe, x = moekit.MoE(H, I, E, k, **options), 5 * torch.randn(2, 20, H)  # enough to reach a clamp
+    state = {name: t.mT if t.ndim == 3 else t for name, t in theirs.state_dict().items()}
+    moe.load_state_dict({n.replace("router", "gate").replace("_expert.", "_experts."): t for n, t in state.items()})
+    assert_close(moe(x), theirs.double()(x.double())[0].view_as(x), roundings=8)
 
 
 def routed_by_two_layers(**options):
@@ -260,9 +327,10 @@ def test_meta_initialisation():
         moe = moekit.MoE(H, I, E, K, **EVERYTHING, dtype=torch.bfloat16)
     assert all(tensor.is_meta for tensor in moe.state_dict().values())
     moe.to_empty(device="cpu").reset_parameters()
-    for weight in moe.parameters():
+    for name, weight in moe.named_parameters():
         assert weight.dtype == torch.bfloat16
-        assert weight.float().std().item() == pytest.approx((3 * weight.shape[-1]) ** -0.5, rel=0.3)
+        spread = 0 if name.endswith("bias") else (3 * weight.shape[-1]) ** -0.5
+        assert weight.float().std().item() == pytest.approx(spread, rel=0.3)
     bias = moe.gate.e_score_correction_bias
     assert bias.dtype == torch.float32 and not bias.any()
 
@@ -309,6 +377,30 @@ def test_a_step_replays_as_a_cuda_graph(device):
         assert_close(got, want)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("options", [EVERYTHING, {"gate": GPT_OSS, "weigh_inputs": True}], ids=["everything", "inputs"])
+def test_one_compiled_graph_serves_the_layer_and_its_losses(options, backend, device):
+    moe = build(**options, device=device)
+
+    def run(x, mask):
+        y, routing = moe(x, mask, return_routing=True)
+        return y, moekit.balance_loss(routing) + moekit.balance_loss(routing, pooled=True) + moekit.z_loss(routing)
+
+    def step(run, x, mask):
+        y, loss = run(x, mask)
+        return y, loss, *torch.autograd.grad(y.square().sum() + loss, [x, *moe.parameters()])
+
+    torch.compiler.reset()
+    compiled = torch.compile(run, backend=backend, fullgraph=True, dynamic=True)
+    for T, stance in (9, "default"), (5, "fail_on_recompile"), (23, "fail_on_recompile"):
+        x, mask = torch.randn(3, T, H, device=device, requires_grad=True), torch.rand(3, T, device=device) < 0.8
+        with torch.compiler.set_stance(stance):
+            got = step(compiled, x, mask)
+        for mine, want in zip(got, step(run, x, mask), strict=True):
+            assert_close(mine, want, roundings=8)
+
+
 def routing_of(experts):
     return moekit.MoE(H, I, experts, K)(torch.randn(3, H), return_routing=True)[1]
 
@@ -322,6 +414,10 @@ def routing_of(experts):
         ("groups must divide", lambda: build(groups=3)),
         ("unexpected keyword argument 'normalise'", lambda: build(normalise=False)),
         ("capacity_factor must be positive", lambda: build(capacity_factor=0)),
+        ("gate must be one of", lambda: build(gate="tanh")),
+        ("gate must have no parameters", lambda: build(gate=torch.nn.PReLU())),
+        ("bias must be a bool", lambda: build(bias=torch.zeros(E))),
+        ("jitter must be at least 0", lambda: build(jitter=-0.1)),
         ("shared_gate needs shared experts", lambda: build(shared_gate=True)),
         ("expert_parallel must be a ProcessGroup", lambda: build(expert_parallel=2)),
         (r"x must have shape \[3, 32\], got \[3, 31\]", lambda: build()(torch.randn(3, 31))),

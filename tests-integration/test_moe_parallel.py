@@ -104,6 +104,8 @@ def check_expert_parallelism(mesh):
     assert_same(moe.state_dict(), build(**EVERYTHING).state_dict())
     compare(moe, EVERYTHING)
     compare(build(expert_parallel=mesh), {}, sizes=(0, 7, 1, 0))
+    options = {"gate": "relu2", "bias": True, "weigh_inputs": True}
+    compare(build(**options, expert_parallel=mesh), options)
 
     moe = build(expert_parallel=mesh)
     compare(moe, {}, lambda *args, **kwargs: checkpoint(moe, *args, **kwargs, use_reentrant=False), ids=[1, 0])

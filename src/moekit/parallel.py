@@ -31,14 +31,15 @@ def shard(weight: Tensor, mesh: DeviceMesh) -> DTensor:
     return distribute_tensor(weight, mesh, [Shard(0)], src_data_rank=None)
 
 
-def experts(x: Tensor, gate_up: DTensor, down: DTensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """`moekit.experts` on this rank's tokens [T, H], with weights from `shard`.
+def experts(x: Tensor, ids: Tensor, weights: Tensor, gate: layer.Activation, parameters: dict[str, DTensor]) -> Tensor:
+    """`moekit.experts` on this rank's tokens [T, H], with its weights and biases, by name, from `shard`.
 
     Every rank must call it, and its backward. It waits for the device once, to learn the sizes of the messages.
     """
-    if not gate_up.placements == down.placements == (Shard(0),):
-        raise ValueError(f"weights must be sharded by expert alone, got {gate_up.placements} and {down.placements}")
-    group, E = down.device_mesh.get_group(), len(down)
+    for name, parameter in parameters.items():
+        if (placements := getattr(parameter, "placements", None)) != (Shard(0),):
+            raise ValueError(f"{name} must be sharded by expert alone, got {placements}")
+    group, E = parameters["down"].device_mesh.get_group(), len(parameters["down"])
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))  # before the rows travel
     counts, _, slot_of_row, row_of_slot = plan(ids, E)
@@ -48,7 +49,8 @@ def experts(x: Tensor, gate_up: DTensor, down: DTensor, ids: Tensor, weights: Te
 
     rows = _Exchange.apply(expand_to_fused(x, row_of_slot, slot_of_row[: sum(sent)]), sent, received, group)
     local_ids = torch.repeat_interleave(arrivals, output_size=len(rows))[:, None] % (E // group.size())
-    rows = layer.experts(rows, _local(gate_up), _local(down), local_ids, rows.new_ones(len(rows), 1))
+    local: dict[str, Any] = {name: _local(parameter) for name, parameter in parameters.items()}
+    rows = layer.experts(rows, ids=local_ids, weights=rows.new_ones(len(rows), 1), gate=gate, **local)
     return reduce_fused(_Exchange.apply(rows, received, sent, group), weights, row_of_slot)
 
 

@@ -35,6 +35,7 @@ class Router(nn.Module):
         weight: Tensor,
         top_k: int,
         options: dict[str, Any],
+        bias: bool,
         selection_bias: bool,
         capacity_factor: float | None,
         fp32_logits: bool,
@@ -46,15 +47,16 @@ class Router(nn.Module):
             raise ValueError(f"capacity_factor must be positive or None, got {capacity_factor}")
         self.top_k, self.options, self.capacity_factor, self.fp32_logits = top_k, options, capacity_factor, fp32_logits
         self.weight = nn.Parameter(weight)
-        bias = weight.new_empty(E, dtype=torch.float32) if selection_bias else None
-        self.register_buffer("e_score_correction_bias", bias)
+        self.bias = nn.Parameter(weight.new_empty(E)) if bias else None
+        correction = weight.new_empty(E, dtype=torch.float32) if selection_bias else None
+        self.register_buffer("e_score_correction_bias", correction)
 
     def forward(self, x: Tensor, mask: Tensor, ids: Tensor | None) -> Routing:
         if self.fp32_logits:
             with torch.autocast(x.device.type, enabled=False):
-                logits = F.linear(x.float(), self.weight.float())
+                logits = F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float())
         else:
-            logits = F.linear(x, self.weight)
+            logits = F.linear(x, self.weight, self.bias)
         weights, ids = moekit_routing.top_k(
             logits, self.top_k, bias=self.e_score_correction_bias, ids=ids, **self.options
         )
@@ -68,7 +70,7 @@ class Router(nn.Module):
         return Routing(logits, weights, ids, counts, dropped, mask, self.options.get("score", "softmax"))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast of the module leaves the bias in fp32: in bf16, a step of 0.001 is lost on a bias of 0.5."""
+        """A cast of the module leaves the selection bias in fp32: in bf16, a step of 0.001 is lost on a bias of 0.5."""
         before = self.e_score_correction_bias
         super()._apply(fn, recurse)
         after = self.e_score_correction_bias
