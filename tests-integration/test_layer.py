@@ -10,58 +10,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import moekit
 from moekit_routing import top_k
 from testing.checks import assert_close
+from testing.layer import compare, dense, draw, exactly, step
 
 LEAVES = ["x", "gate_up", "down", "weights"]
-
-
-def draw(T, H, I, E, K, device, dtype=torch.bfloat16):
-    return {
-        "x": torch.randn(T, H, device=device).to(dtype),
-        "gate_up": (torch.randn(E, 2 * I, H, device=device) / H**0.5).to(dtype),
-        "down": (torch.randn(E, H, I, device=device) / I**0.5).to(dtype),
-        "ids": torch.randint(E, (T, K), device=device),
-        "weights": torch.rand(T, K, device=device) + 0.5,
-    }
-
-
-def dense(x, gate_up, down, ids, weights):
-    """Every expert on every token, and then a choice: nothing in common with the kernels or the reference."""
-    gate, up = torch.einsum("...h,ejh->...ej", x, gate_up).tensor_split(2, dim=-1)
-    share = torch.where(ids[..., None] == torch.arange(len(down), device=x.device), weights[..., None], 0).sum(-2)
-    return torch.einsum("...ei,ehi->...h", F.silu(gate) * up * share[..., None], down)
-
-
-def step(layer, inputs, dy, trained=LEAVES):
-    inputs = {name: t.detach().requires_grad_(name in trained) for name, t in inputs.items()}
-    out = layer(**inputs)
-    return [out, *torch.autograd.grad(out, [inputs[name] for name in trained], dy)]
-
-
-def compare(inputs, trained=LEAVES, oracle=dense):
-    dy = torch.randn_like(inputs["x"])
-    got = step(moekit.experts, inputs, dy, trained)
-    exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
-    wanted = step(oracle, exact, dy.double(), trained)
-    for mine, want in zip(got, wanted, strict=True):
-        assert_close(mine.to(dy.dtype), want, roundings=12)  # the worst element, after five roundings in a row
-    assert [t.dtype for t in got[1:]] == [inputs[name].dtype for name in trained]
-    assert_close(moekit.experts(**inputs), wanted[0], roundings=8)
-    return got
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_output_and_gradients(dtype, transposed, device, family):
-    inputs = draw(150, 80, 144, 4, 3, device, dtype)
+    inputs = draw(150, 80, 144, 4, 3, device, dtype, transposed=transposed)
     inputs["ids"][inputs["ids"] == 1] = 3  # one expert is idle, and many tokens name another twice
-    if transposed:
-        inputs |= {name: inputs[name].mT.contiguous().mT for name in ("gate_up", "down")}
     _, _, dgate_up, ddown, _ = compare(inputs)
     assert not dgate_up[1].any() and not ddown[1].any()
     assert (dgate_up.stride(), ddown.stride()) == (inputs["gate_up"].stride(), inputs["down"].stride())
@@ -95,12 +58,10 @@ def test_any_routing(T, I, E, K, device, family):
 )
 def test_a_few_tokens_need_no_plan(shape, dtype, transposed, device, monkeypatch):
     monkeypatch.setattr(moekit.steps, "plan", None)
-    inputs = draw(*shape, device, dtype)
+    inputs = draw(*shape, device, dtype, transposed=transposed)
     inputs["ids"][0, 1], inputs["weights"][0, 1] = -1, torch.nan
     inputs["ids"][-1, 0] = 2**32
-    if transposed:
-        inputs |= {name: inputs[name].mT.contiguous().mT for name in ("gate_up", "down")}
-    want = dense(**{name: t.double() if t.is_floating_point() else t for name, t in inputs.items()})
+    want = dense(**exactly(inputs))
     assert_close(moekit.experts(**inputs), want, roundings=6)
 
 
@@ -112,7 +73,7 @@ def test_model_sizes(shape, device, family):
     inputs = draw(*shape, device)
     dy = torch.randn_like(inputs["x"])
     first = step(moekit.experts, inputs, dy)
-    exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
+    exact = exactly(inputs)
     for mine, want in zip(first, step(moekit.reference.experts, exact, dy.double()), strict=True):
         assert_close(mine.bfloat16(), want, roundings=16)  # the worst of millions of elements
     for _ in range(20):
@@ -150,7 +111,7 @@ def test_fp16_gradients_overflow_only_if_they_must(device, family):
     inputs |= {"x": inputs["x"] / 8, "down": inputs["down"] * 8, "weights": inputs["weights"] / 64}
     dy = torch.randn_like(inputs["x"]) * 2**13
     assert (dy @ inputs["down"][0]).isinf().any()
-    exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
+    exact = exactly(inputs)
     for got, want in zip(step(moekit.experts, inputs, dy)[1:], step(dense, exact, dy.double())[1:], strict=True):
         assert_close((got / 16).half(), want / 16, roundings=8)
 
@@ -178,6 +139,15 @@ def test_checkpointing_and_a_second_backward(reentrant, device):
     loss.backward(retain_graph=True)
     loss.backward()
     assert all(torch.equal(leaf.grad, 2 * grad) for leaf, grad in zip(leaves, want, strict=True))
+
+
+def test_a_gradient_that_autograd_knows_to_be_zero(device):
+    inputs = draw(20, 32, 16, 3, 2, device)
+    grads = torch.autograd.grad(
+        moekit.experts(*[t.requires_grad_(t.is_floating_point()) for t in inputs.values()]).sgn().sum(),
+        [inputs[name] for name in LEAVES],
+    )
+    assert not any(grad.any() for grad in grads)
 
 
 def test_backward_keeps_only_the_gates_input_and_the_plan(device):
@@ -264,7 +234,7 @@ def test_a_new_thread_and_a_side_stream(device, family):
 
 
 @pytest.mark.parametrize("T", [0, 30])
-def test_reference_on_the_cpu(T):
+def test_on_the_cpu(T):
     inputs = draw(T, 24, 10, 4, 3, "cpu", torch.float32)
     compare(inputs | {"ids": inputs["ids"] - 1})
 
@@ -281,6 +251,22 @@ def test_reference_on_the_cpu(T):
         ({"weights": torch.zeros(5, 3)}, ValueError, r"weights must have shape \[5, 2\]"),
         ({"down": torch.zeros(4097, 8, 6)}, ValueError, "down must hold from 1 to 4096 experts"),
         ({"gate": "tanh"}, ValueError, "gate must be one of"),
+        ({"gate": "relu2"}, ValueError, r"gate_up must have shape \[3, 6, 8\]"),
+        ({"gate": moekit.Gate("tanh")}, ValueError, "activation must be one of"),
+        ({"gate": moekit.Gate(clamp=-1)}, ValueError, "clamp must be positive"),
+        ({"gate": moekit.Gate(alpha=torch.nan)}, ValueError, "must be finite"),
+        ({"gate": moekit.Gate("gelu", alpha=2)}, ValueError, "only 'silu' takes an alpha"),
+        ({"gate": "relu2", "interleaved": True}, ValueError, "'relu2' has no up half"),
+        ({"gate": torch.tanh}, ValueError, r"the result of gate must have shape \[10, 6\], got \[10, 12\]"),
+        ({"gate": torch.tanh, "interleaved": True}, ValueError, "interleaved must be False"),
+        ({"gate_up_bias": torch.zeros(3, 6)}, ValueError, r"gate_up_bias must have shape \[3, 12\]"),
+        ({"down_bias": torch.zeros(8)}, ValueError, r"down_bias must have shape \[3, 8\]"),
+        ({"lora": moekit.LoRA(torch.zeros(3, 2, 8), torch.zeros(3, 12, 2))}, TypeError, "lora must be a pair"),
+        (
+            {"lora": (None, moekit.LoRA(torch.zeros(3, 2, 6), torch.zeros(3, 2, 8)))},
+            ValueError,
+            r"lora.b for down must have shape \[3, 8, 2\]",
+        ),
     ],
 )
 def test_bad_arguments(change, error, message):

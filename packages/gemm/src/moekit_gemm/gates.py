@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+_KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "silu": lambda g, alpha: F.silu(g) if alpha == 1 else g * (alpha * g).sigmoid(),
     "gelu": lambda g, _: F.gelu(g),
@@ -88,7 +89,7 @@ def as_gate(gate: str | Gate) -> Gate:
 def activate(h: tl.tuple, G: tl.constexpr, sigmoid: tl.constexpr) -> tl.tensor:
     """The activation of fp32 `h`."""
     if len(h) == 1:
-        positive = tl.where(h[0] < 0, 0.0, h[0])
+        positive = tl.maximum(h[0], 0.0, _KEEP_NAN)
         return positive * positive
     else:
         gate, up = gate_and_up(h, G)
@@ -127,16 +128,16 @@ def _gated(gate: tl.tensor, up: tl.tensor, G: tl.constexpr, sigmoid: tl.constexp
     """The activation, and its derivatives in `gate` and `up`. What a kernel does not use is compiled away."""
     if G.clamp is not None and not G.clamp_after:
         over = gate > G.clamp
-        gate = tl.where(over, G.clamp, gate)
+        gate = tl.minimum(gate, G.clamp, _KEEP_NAN)
     share, slope = _share(gate, G, sigmoid)
     value, by_gate = gate * share, share + gate * slope
     if G.clamp is not None and G.clamp_after:
         over = value > G.clamp
-        value = tl.where(over, G.clamp, value)
+        value = tl.minimum(value, G.clamp, _KEEP_NAN)
     by_up = value
     if G.clamp is not None:
         by_gate, by_up = tl.where(over, 0.0, by_gate), tl.where(tl.abs(up) > G.clamp, 0.0, value)
-        up = tl.where(up > G.clamp, G.clamp, tl.where(up < -G.clamp, -G.clamp, up))
+        up = tl.clamp(up, -G.clamp, G.clamp, _KEEP_NAN)
     if G.beta != 0:
         up += G.beta
     return value * up, by_gate * up, by_up
@@ -153,7 +154,8 @@ def _share(g: tl.tensor, G: tl.constexpr, sigmoid: tl.constexpr) -> tl.tuple:
         s = sigmoid(g * (1.5957691216 + 0.0713548163 * square))
         return s, (1.5957691216 + 0.2140644488 * square) * (s - s * s)
     else:  # the normal distribution within 1e-7, by formula 26.2.17 of Abramowitz and Stegun
-        density, t = tl.exp2(-1.3257480647 - 0.7213475204 * g * g), tl.fdiv(1.0, 1 + 0.2316419 * tl.abs(g))
+        base = 1 + 0.2316419 * tl.abs(g)  # whose reciprocal takes fewest instructions by way of its square
+        density, t = tl.exp2(-1.3257480647 - 0.7213475204 * g * g), tl.rsqrt(base * base)
         series = 0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
         tail = density * t * series
         return tl.where(g < 0, tail, 1 - tail), density

@@ -30,11 +30,9 @@ def grouped_mm(
     gate = None if gate is None else as_gate(gate)
     if not needs_grad(x, w):
         return _multiply(x, w, offsets, gather, gate, False)[0]
-    if gate is None:
-        return _GroupedMM.apply(x, w, offsets, gather, None)[0]
-    if gate.parts == 1 or is_compiling():  # the kernels keep no `h` for the first, and `_Gated` cannot be traced
-        return gate(_GroupedMM.apply(x, w, offsets, gather, None)[0].float()).to(x.dtype)
-    return _Gated.apply(*_GroupedMM.apply(x, w, offsets, gather, gate), gate)
+    if gate is not None and (gate.parts == 1 or is_compiling()):  # no `h` is kept; its gradient cannot be traced
+        return gate(_GroupedMM.apply(x, w, offsets, gather, None).float()).to(x.dtype)
+    return _GroupedMM.apply(x, w, offsets, gather, gate)
 
 
 def grouped_weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, *, gather: Tensor | None = None) -> Tensor:
@@ -112,45 +110,24 @@ def _gather(gather: Tensor | None) -> Gather | None:
 
 
 class _GroupedMM(torch.autograd.Function):
-    """Returns the result and None; or with a gate, the result, detached, and the product `h` that it came from."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: Gate | None) -> Any:
+    def forward(ctx: Any, x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, gate: Gate | None) -> Tensor:
         result, h = _multiply(x, w, offsets, gather, gate, True)
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, w, offsets, gather)
-        ctx.count = x.shape[0]
-        if h is not None:
-            ctx.set_materialize_grads(False)
-            ctx.mark_non_differentiable(result)
-        return result, h
-
-    @staticmethod
-    def backward(ctx: Any, dresult: Tensor | None, dh: Tensor | None) -> Any:
-        x, w, offsets, gather = ctx.saved_tensors
-        dy, dx, dw = dresult if dh is None else dh, None, None
-        if dy is not None and ctx.needs_input_grad[0]:
-            dx = _input_grad(dy, w, offsets, gather, ctx.count)
-        if dy is not None and ctx.needs_input_grad[1]:
-            dw = _weight_grad(x, dy, offsets, gather, transposed=w.stride(1) == 1)
-        return dx, dw, None, None, None
-
-
-class _Gated(torch.autograd.Function):
-    """Attaches `result`, which the product's kernel has already made, to the graph as `gate(h)`."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, h: Tensor, gate: Gate) -> Tensor:
-        ctx.save_for_backward(h)
-        ctx.mark_dirty(result)
-        ctx.gate = gate
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] or gate else None, w, offsets, gather, h)
+        ctx.count, ctx.gate = x.shape[0], gate
         return result
 
     @staticmethod
-    def backward(ctx: Any, dresult: Tensor) -> Any:
-        (h,) = ctx.saved_tensors
-        again = torch.is_grad_enabled()
-        with torch.enable_grad():
-            return None, *torch.autograd.grad(ctx.gate(h.float()), h, dresult.float(), create_graph=again), None
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        x, w, offsets, gather, h = ctx.saved_tensors
+        if h is not None:
+            again = torch.is_grad_enabled()  # a second derivative must know where `h` came from
+            h = grouped_mm(x, w, offsets, gather=gather) if again else h.detach().requires_grad_()
+            with torch.enable_grad():
+                (dy,) = torch.autograd.grad(ctx.gate(h.float()), h, dy.float(), create_graph=again)
+        dx = _input_grad(dy, w, offsets, gather, ctx.count) if ctx.needs_input_grad[0] else None
+        dw = _weight_grad(x, dy, offsets, gather, transposed=w.stride(1) == 1) if ctx.needs_input_grad[1] else None
+        return dx, dw, None, None, None
 
 
 class _WeightGrad(torch.autograd.Function):

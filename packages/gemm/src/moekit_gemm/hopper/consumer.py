@@ -92,20 +92,21 @@ def _operands(
 
 @gluon.jit
 def _bias(p: gl.tuple, tile: gl.tuple, FIRST: gl.constexpr, WIDTH: gl.constexpr) -> gl.tensor:
-    """What a sum starts from, for WIDTH columns from B's block FIRST on. Widths count in eights, so loads are wide."""
+    """What a sum starts from, for WIDTH columns from B's block FIRST on."""
     start = _zeros(WIDTH)
-    if p.bias is not None:
-        j = gl.arange(0, WIDTH, gl.SliceLayout(0, start.type.layout))
-        eighths, PARTS = p.out_width >> 3, 2 if p.GATED else 1
-        if p.GATED and not p.INTERLEAVED:
-            part, n, end = j // BLOCK % 2, j // (2 * BLOCK) * BLOCK + j % BLOCK, eighths
-        else:
-            part, n, end = 0, j, eighths * PARTS
-        first = in_b(p, tile, FIRST)[1] >> 3
-        at = p.bias + ((tile.expert * PARTS + part) * eighths + first) * 8 + n
-        bias = gl.load(at, n // 8 < gl.where(tile.k_end > 0, end - first, 0), other=0).to(gl.float32)
-        start = gl.broadcast(bias[None, :], start)[0]
-    return start
+    if p.bias is None:
+        return start
+    elif WIDTH > BLOCK:
+        halves = gl.join(_bias(p, tile, FIRST, WIDTH // 2), _bias(p, tile, FIRST + WIDTH // 2 // BLOCK, WIDTH // 2))
+        return gl.convert_layout(halves.permute(0, 2, 1).reshape(start.shape), start.type.layout, assert_trivial=True)
+    else:
+        part, column = in_b(p, tile, FIRST)
+        width = (p.out_width >> 3) * 8  # which it is already, but this lets the compiler load pairs
+        n = column + gl.arange(0, BLOCK, gl.SliceLayout(0, start.type.layout))
+        end = gl.where(tile.k_end > 0, 2 * width if p.INTERLEAVED else width, 0)
+        at = p.bias + (tile.expert * (2 if p.GATED else 1) + part) * width + n
+        bias = gl.load(at, n < end, other=0, volatile=True)  # or two sums would share registers, and then spill
+        return gl.broadcast(bias.to(gl.float32)[None, :], start)[0]
 
 
 @gluon.jit
