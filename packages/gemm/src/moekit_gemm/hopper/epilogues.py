@@ -25,7 +25,8 @@ def finish(
         _gate_gradient(p, ring, stage, loan, tile, blocks, consumer)
     elif p.h is not None:
         for i in gl.static_range(3):
-            if i < 2 or has_third_row(tile):
+            # A branch that is always taken stops ptxas from starting on the second pair early, which spills.
+            if i == 0 or (stage >= 0 if i == 1 else has_third_row(tile)):
                 _write(p, ring, stage + i, loan + i, (blocks[2 * i], blocks[2 * i + 1]), blocks, consumer, i)
     elif p.GATED:
         _write(p, ring, stage, loan, (), blocks, consumer, 0)
@@ -55,7 +56,7 @@ def _write(
             block = activate((plain[i],), p.GATE, _sigmoid)
         else:
             block = plain[i]
-        block = block.to(ring.a.dtype)
+        block = gl.convert_layout(block.to(ring.a.dtype), h[0].type.layout)  # if interleaved, it is in single columns
         lent[i].store(block.permute(1, 0) if p.OVER_ROWS and p.TRANSPOSED else block)
     hand_over(ring, loan)
 
