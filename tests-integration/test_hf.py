@@ -4,32 +4,31 @@ import copy
 import importlib
 import inspect
 import re
+from functools import partial
 from pathlib import Path
+from types import MethodType
 
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch import nn
+from torch.nn import functional as F
+from transformers.activations import ACT2FN
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 
 import moekit.hf
+from moekit import Gate
+from moekit.hf import experts, probe
 from testing.checks import assert_close
+from testing.models import E, H, I, K, tiny
 
-H, I, E, K = 32, 16, 4, 2
 COUNTS = ["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"]
-
-
-def tiny(name, **extra):
-    sizes = {"vocab_size": 64, "hidden_size": H, "intermediate_size": I, "moe_intermediate_size": I, "head_dim": 8}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": K}
-    config = AutoConfig.for_model(name, **sizes, num_local_experts=E, pad_token_id=0, bos_token_id=1, eos_token_id=2)
-    return AutoModelForCausalLM.from_config(config, **extra)
 
 
 def compare(module, device="cpu"):
     """With activations of up to about 30, which reach every model's clamps."""
     for parameter in module.parameters():
-        torch.nn.init.normal_(parameter, std=1.5)
+        nn.init.normal_(parameter, std=1.5)
     x, weights, ids = torch.randn(24, H), torch.rand(24, K), torch.rand(24, E).topk(K).indices
     dy, results = torch.randn(24, H), []
     for implementation, dtype, on in ("moekit", torch.float32, device), ("eager", torch.float64, "cpu"):
@@ -42,11 +41,11 @@ def compare(module, device="cpu"):
         assert_close(got, want, roundings=64)
 
 
-@pytest.mark.parametrize("name, verdict", [("qwen3_moe", "fused"), ("gpt_oss", "not fused: it has biases")])
-def test_a_layer_on_the_kernels(name, verdict, device):
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_a_layer_on_the_kernels(name, device):
     model = tiny(name)
     report = moekit.hf.enable(model)
-    assert len(report) == 2 and all(text.endswith(verdict) for text in report.values())
+    assert list(report.values()) == ["fused"] * 2
     compare(model.get_submodule(next(iter(report))), device)
 
 
@@ -62,13 +61,118 @@ def test_training_and_generating():
     assert torch.equal(*(model.eval().generate(tokens, max_new_tokens=4) for model in (ours, eager)))
 
 
-def test_a_gate_that_changes_is_probed_again():
+def hooked():
+    activation = nn.SiLU()
+    activation.register_forward_hook(lambda _, x, y: y * 2)
+    return activation
+
+
+def shifted_by(shift):
+    return lambda x: F.silu(x) + shift
+
+
+@pytest.mark.parametrize(
+    "make, gate",
+    [
+        (nn.GELU, Gate("gelu")),
+        (lambda: nn.GELU("tanh"), Gate("gelu_tanh")),
+        (lambda: nn.SiLU(inplace=True), Gate()),
+        (lambda: F.silu, Gate()),
+        (lambda: ACT2FN["gelu"], Gate("gelu")),
+        (lambda: ACT2FN["gelu_new"], Gate("gelu_tanh")),
+        (lambda: ACT2FN["gelu_pytorch_tanh"], Gate("gelu_tanh")),
+        (lambda: ACT2FN["gelu_10"], None),
+        (nn.Mish, None),
+        (nn.PReLU, None),
+        (hooked, None),
+        (lambda: partial(lambda x, shift: F.silu(x) + shift, shift=torch.zeros(())), None),
+        (lambda: shifted_by(torch.zeros(())), None),
+    ],
+)
+def test_an_activation_that_changes_is_probed_again(make, gate):
     model = tiny("qwen3_moe")
     layer = model.model.layers[0].mlp.experts
     assert moekit.hf.enable(model)["model.layers.0.mlp.experts"] == "fused"
-    layer.act_fn = torch.nn.GELU()
-    assert moekit.hf.enable(model)["model.layers.0.mlp.experts"].endswith("its gate is not plain SwiGLU")
-    compare(layer)
+    del layer.act_fn
+    layer.act_fn = make()
+    assert probe.recognise(layer._apply_gate, True, I) == gate
+    assert moekit.hf.enable(model)["model.layers.0.mlp.experts"].endswith("kernels have" if gate is None else "fused")
+    if not getattr(layer.act_fn, "inplace", False):  # autograd refuses that in the eager code
+        compare(layer)
+
+
+def clamp_before(self, h):
+    g, u = h.chunk(2, -1)
+    return F.silu(g.clamp(max=self.limit)) * u.clamp(-self.limit, self.limit)
+
+
+def clamp_after(self, h):
+    g, u = h.chunk(2, -1)
+    return F.silu(g).clamp(max=self.limit) * u.clamp(-self.limit, self.limit)
+
+
+def clamp_one_side(self, h):
+    g, u = h.chunk(2, -1)
+    return F.silu(g.clamp(max=self.limit)) * u.clamp(max=self.limit)
+
+
+def trained_scale(self, h):
+    return clamp_before(self, h) * getattr(self, "scale", 1)
+
+
+@pytest.mark.parametrize(
+    "function, gate",
+    [(clamp_before, Gate()), (clamp_after, Gate(clamp_after=True)), (clamp_one_side, None), (trained_scale, None)],
+)
+def test_gates_that_are_nearly_alike_are_told_apart(function, gate):
+    module = nn.Module()
+    module.scale = nn.Parameter(torch.ones(()))
+    for module.limit in 10, 0.3, 7.0:
+        assert probe.recognise(MethodType(function, module), True, I) == (gate and gate._replace(clamp=module.limit))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, later, dynamic",
+    [
+        ("qwen3_moe", nn.GELU, False),
+        ("gpt_oss", nn.Identity, True),
+        pytest.param(
+            "qwen3_moe", nn.Mish, True, marks=pytest.mark.xfail(reason="grouped_mm's backward reads a stride")
+        ),
+    ],
+    ids=["activation", "clamp", "unfused"],
+)
+def test_one_graph_from_the_first_call(name, later, dynamic):
+    """The two layers have different gates, and one of them changes after the first compile."""
+    model = tiny(name, experts_implementation="moekit")
+    first, second = (layer.mlp.experts for layer in model.model.layers)
+    for parameter in (*first.parameters(), *second.parameters()):
+        nn.init.normal_(parameter, std=0.5)
+    torch.compiler.reset()
+    probe._search.cache_clear()
+    compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    tokens = torch.randint(3, 64, (2, 9))
+    for second.limit, second.act_fn in (0.5, ACT2FN["gelu_pytorch_tanh"]), (1.5, later()):
+        eager = copy.deepcopy(model).double()
+        eager.set_experts_implementation("eager")
+        got, want = (m(tokens, use_cache=False).logits for m in (compiled, eager))
+        assert_close(got, want, roundings=64)
+        for y in got, want:
+            y[..., 0].sum().backward()
+        assert_close(first.gate_up_proj.grad, eager.model.layers[0].mlp.experts.gate_up_proj.grad, roundings=64)
+        model.zero_grad()
+
+
+@pytest.mark.slow
+def test_generating_compiled_with_a_static_cache():
+    model, tokens = tiny("qwen3_moe", experts_implementation="moekit").eval(), torch.randint(3, 64, (2, 9))
+    torch.compiler.reset()
+    config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    config._compile_all_devices = True
+    got = model.generate(tokens, max_new_tokens=4, cache_implementation="static", compile_config=config)
+    model.set_experts_implementation("eager")
+    assert hasattr(model, "_compiled_call") and torch.equal(got, model.double().generate(tokens, max_new_tokens=4))
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
@@ -106,9 +210,28 @@ def small_config(source):
     return config
 
 
+NOT_FUSED = {
+    "ergo": "it has a norm after each expert",
+    "muse_spark": "it has a norm after each expert",
+    "inkling2": "its gate is not one that the kernels have",
+    "inkling2_loop": "its gate is not one that the kernels have",
+}
+FUSED = {"5.17.0": 54, "5.27.1": 69}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source, name", list(families()))
 def test_every_family(source, name):
+    obstacle = NOT_FUSED.get(source.split(".")[2])
     source = importlib.import_module(source)
     kind = getattr(source, name)
-    compare(kind(small_config(source), **{"layer_idx": 0} if "layer_idx" in inspect.signature(kind).parameters else {}))
+    layer = kind(small_config(source), **{"layer_idx": 0} if "layer_idx" in inspect.signature(kind).parameters else {})
+    compare(layer)
+    layer.config._experts_implementation_internal = "moekit"
+    assert experts.verdict(layer).endswith(f": {obstacle}") if obstacle else experts.verdict(layer) == "fused"
+
+
+@pytest.mark.skipif(transformers.__version__ not in FUSED, reason="no count for this release")
+def test_the_count_of_fused_families():
+    names = {family.values[0].split(".")[2] for family in families()}
+    assert len(names - NOT_FUSED.keys()) == FUSED[transformers.__version__]
