@@ -75,6 +75,46 @@ def test_package_suites_put_a_baseline_beside_every_op(bench, suite, baseline, o
     assert all(row["suite"] == suite and row["baseline"] == baseline and row["ratio"] > 0 for row in saved["results"])
 
 
+@pytest.mark.slow
+def test_the_model_suite_switches_each_model_between_implementations(bench, monkeypatch):
+    gates, experts = set(), moekit.experts
+    monkeypatch.setattr(moekit, "experts", lambda *a, **k: gates.add(k["gate"]) or experts(*a, **k))
+    saved = bench("model")
+    assert gates == {moekit.Gate(), moekit.Gate("silu", 1.702, 1.0, 7.0, interleaved=True)}
+    for case in "qwen3-30b", "gpt-oss-20b":
+        for op in "training step", "generate 1 x 16", "generate 16 x 16":
+            ours, theirs = rows(saved, suite="model", case=case, op=op, baseline="transformers")
+            assert (ours["implementation"], theirs["implementation"]) == ("moekit", "transformers")
+            assert ours["ratio"] == pytest.approx(ours["time_us"] / theirs["time_us"])
+        note = rows(saved, case=case, op="training step")[0]["note"]
+        assert float(note.split()[4]) < 2, note
+
+
+def test_the_lora_suite_times_peft_on_both_implementations(bench, monkeypatch):
+    merges, baddbmm = [], torch.baddbmm
+    monkeypatch.setattr(torch, "baddbmm", lambda *a, **k: merges.append(a) or baddbmm(*a, **k))
+    assert [row["implementation"] for row in bench("lora --peers none")["results"]] == ["moekit"]
+    in_the_check = len(merges)
+    timed = rows(bench("lora"), suite="lora", rank=16, baseline="transformers")
+    assert [row["implementation"] for row in timed] == ["moekit", "transformers"] and len(merges) > 2 * in_the_check
+
+
+@pytest.mark.parametrize("suite", ["model", "lora"])
+def test_a_model_whose_experts_are_wrong_fails_the_run(bench, suite, monkeypatch):
+    experts = moekit.experts
+    monkeypatch.setattr(moekit, "experts", lambda *a, **k: experts(*a, **k) * 1.125)
+    with pytest.raises(SystemExit, match="the output differs"):
+        bench(suite)
+
+
+@pytest.mark.parametrize(("suite", "package", "extra"), [("model", "transformers", "hf"), ("lora", "peft", "lora")])
+def test_a_suite_without_its_package_names_the_extra(bench, suite, package, extra, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(SystemExit, match="2"):
+        bench(suite)
+    assert f"'{extra}' extra" in capsys.readouterr().err
+
+
 @pytest.mark.gpu
 def test_memory_counts_neither_inputs_nor_results():
     x = torch.zeros(2**17, device="cuda", requires_grad=True)  # half a MiB

@@ -44,6 +44,9 @@ def _bench(command: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         command.error("--device cuda needs a GPU, and torch sees none")
     if args.chart and "layer" not in args.suites:
         command.error("--chart draws the layer suite, which is not among those to run")
+    for suite, (package, extra) in bench.NEEDS.items():
+        if suite in args.suites and not importlib.util.find_spec(package):
+            command.error(f"the {suite} suite needs {package}, which moekit's '{extra}' extra installs")
     if args.kernels == "portable":
         os.environ["MOEKIT_TARGET"] = "portable"
     shapes = {name: shape._replace(T=args.tokens or shape.T) for named in args.shape for name, shape in named.items()}
@@ -58,7 +61,7 @@ def _bench(command: argparse.ArgumentParser, args: argparse.Namespace) -> None:
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("suites", nargs="*", type=_suite, default=["layer"], metavar="SUITE", help=f"{_SUITES} (default: layer)")
-    add("--dtype", choices=DTYPES, default="bf16", help="for layer, decode, permute and gemm (default: bf16)")
+    add("--dtype", choices=DTYPES, default="bf16", help="for all but routing and reduce (default: bf16)")
     add("--routing", choices=["uniform", "skewed"], default="uniform", help="how evenly tokens choose experts")
     add("--transposed", action="store_true", help="store weights as [E, in, out], not [E, out, in]")
     add("--kernels", choices=["best", "portable"], default="best", help="the family of kernels (default: best)")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from moekit.bench import chart, decode, gemm, layer, permute, reduce, report, routing
+from moekit.bench import chart, decode, gemm, layer, lora, model, permute, reduce, report, routing
 from moekit.bench.report import Table
 from moekit.bench.workload import Settings
 
@@ -16,7 +16,10 @@ SUITES: dict[str, Callable[[Settings], Iterator[Table]]] = {
     "permute": permute.suite,
     "gemm": gemm.suite,
     "reduce": reduce.suite,
+    "model": model.suite,
+    "lora": lora.suite,
 }
+NEEDS = {"model": ("transformers", "hf"), "lora": ("peft", "lora")}  # a package, and moekit's extra that installs it
 
 
 def run(suites: list[str], settings: Settings, json_path: Path | None, chart_path: Path | None) -> None:

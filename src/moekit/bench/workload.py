@@ -42,6 +42,7 @@ MODELS = {
 }
 
 _CPU_LIMITS = {"T": 200, "rows": 600, "H": 64, "I": 32, "inner": 32, "outer": 64, "E": 16, "K": 4}
+_CPU_LIMITS |= {"layers": 2, "sequences": 2, "length": 32, "heads": 4, "key_heads": 2, "head_width": 16}
 
 
 class Settings(NamedTuple):
