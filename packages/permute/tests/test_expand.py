@@ -33,41 +33,57 @@ def random_bits(shape, dtype, device):
     return torch.randint(256, (*shape, dtype.itemsize), dtype=torch.uint8).view(dtype)[..., 0].to(device)
 
 
-@given(
-    T=st.integers(0, 4),
-    K=st.integers(1, 9),
-    H=st.sampled_from([1, 33, 8208]),
-    padding=st.sampled_from([0, 3, 70]),
-    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float8_e5m2, torch.int64]),
-)
-def test_rows_are_copied_bit_for_bit_and_padding_is_zero(place, T, K, H, padding, dtype):
-    torch.manual_seed(T * K + H)
+# What is compiled in: the dtype, H, and the layout.
+VARIANTS = [
+    (torch.bfloat16, 8208, "dense"),
+    (torch.float16, 33, "sliced"),
+    (torch.float32, 1, "sliced"),
+    (torch.float32, 48, "transposed"),
+    (torch.float8_e5m2, 33, "transposed"),
+    (torch.int64, 16, "dense"),
+]
+ROUTINGS = {
+    "T": st.integers(0, 4),
+    "K": st.integers(1, 9),
+    "padding": st.integers(0, 70),
+    "seed": st.integers(0, 2**16),
+}
+
+
+@given(variant=st.sampled_from(VARIANTS), **ROUTINGS)
+def test_rows_are_copied_bit_for_bit_and_padding_is_zero(place, put, variant, T, K, padding, seed):
+    torch.manual_seed(seed)
+    dtype, H, layout = variant
     *maps, token_of_row = draw_maps(T, K, padding, place)
     x = random_bits((T, H), dtype, place)
-    assert_expanded(expand_to_fused(x, *maps), x, token_of_row)
+    assert_expanded(expand_to_fused(put(x, layout), put(maps[0], layout), maps[1]), x, token_of_row)
 
 
-def test_gradient(place):
-    *maps, token_of_row = draw_maps(4, 6, 3, place)
-    x = torch.randn(4, 48, device=place).bfloat16().requires_grad_()
-    dout = torch.randn(len(token_of_row), 48).bfloat16().masked_fill(token_of_row[:, None] == 4, float("nan"))
-    expand_to_fused(x, *maps).backward(dout.to(place))
-    assert_close(x.grad, torch.zeros(5, 48).double().index_add(0, token_of_row, dout.double())[:4])
+@given(variant=st.sampled_from(VARIANTS[:4]), **ROUTINGS)
+def test_gradient(place, put, variant, T, K, padding, seed):
+    torch.manual_seed(seed)
+    dtype, H, layout = variant
+    *maps, token_of_row = draw_maps(T, K, padding, place)
+    x = torch.zeros(T, H, dtype=dtype, device=place, requires_grad=True)
+    dout = (torch.rand(len(token_of_row), H) + 0.5).to(dtype).masked_fill(token_of_row[:, None] == T, float("nan"))
+    expand_to_fused(x, *maps).backward(put(dout, layout))
+    assert_close(x.grad, torch.zeros(T + 1, H).double().index_add(0, token_of_row, dout.double())[:T])
 
 
-@pytest.mark.parametrize(
-    ("H", "channels", "S", "dtype", "column_major"),
-    [
-        (144, 128, 2, torch.float32, False),
-        (1056, 32, 33, torch.float32, True),
-        (144, 32, 2, torch.int32, True),
-        (8208, 32, 257, torch.float32, False),
-    ],
-)
-@pytest.mark.parametrize("T", [0, 3])
-def test_scales_move_with_their_rows(place, T, H, channels, S, dtype, column_major):
-    *maps, token_of_row = draw_maps(T, 3, 5, place)
-    x, x_sf = random_bits((T, H), torch.float8_e4m3fn, place), random_bits((S, T), dtype, place).T
+SCALED = [  # H, the columns to a scale, S, the scales' dtype, and whether they come back column-major
+    (144, 128, 2, torch.float32, False),
+    (1056, 32, 33, torch.float32, True),
+    (144, 32, 2, torch.int32, True),
+    (8208, 32, 257, torch.float32, False),
+]
+
+
+@given(variant=st.sampled_from(SCALED), **ROUTINGS)
+def test_scales_move_with_their_rows(place, put, variant, T, K, padding, seed):
+    torch.manual_seed(seed)
+    H, channels, S, dtype, column_major = variant
+    *maps, token_of_row = draw_maps(T, K, padding // 8, place)
+    x, x_sf = random_bits((T, H), torch.float8_e4m3fn, place), put(random_bits((T, S), dtype, place), "transposed")
     out, out_sf = expand_to_fused_with_sf((x, x_sf), channels, *maps, column_major)
     assert_expanded(out, x, token_of_row)
     assert_expanded(out_sf, x_sf, token_of_row)
@@ -90,6 +106,21 @@ def test_bad_arguments_are_named(change, error, message):
     maps = {"token_topk_to_pos": torch.arange(2)[:, None], "pos_to_expert": torch.arange(2)}
     with pytest.raises(error, match=message):
         expand_to_fused_with_sf(**arguments | maps | change)
+
+
+@pytest.mark.gpu
+def test_rows_past_2_to_the_31_elements(device):
+    T, K, H = 2**16 + 1, 8, 4096
+    x = torch.randn(T, H, dtype=torch.bfloat16, device=device, requires_grad=True)
+    row_of_slot = torch.arange(T * K, dtype=torch.int32, device=device).view(T, K)
+    maps = row_of_slot, torch.nn.functional.pad(torch.zeros_like(row_of_slot).flatten(), (0, 1), value=-1)
+    rows = expand_to_fused(x, *maps)
+    assert torch.equal(rows[-2], x[-1]) and not rows[-1].any()
+    assert torch.equal(torch.autograd.grad(rows, x, rows.detach())[0], K * x)
+
+    x_sf = torch.randn(T, H // 128, device=device)
+    rows, scales = expand_to_fused_with_sf((x.detach(), x_sf), 128, *maps, True)
+    assert torch.equal(rows[-2], x[-1]) and torch.equal(scales[-2], x_sf[-1]) and not rows[-1].any()
 
 
 def test_fp8_cannot_require_a_gradient():

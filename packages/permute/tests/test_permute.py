@@ -5,14 +5,13 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import moekit_permute as permute
 from moekit_permute._layout import Layout, locate
 from testing.checks import assert_close
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 KINDS = ["plain", "padded", "binned"]
 NAN, INF = float("nan"), float("inf")
 
@@ -74,25 +73,31 @@ class Case:
         return y.view(*self.shape, H)
 
 
+# What is compiled in: the rows' dtype, H, the range of K, the layout, and the indices' dtype.
+VARIANTS = [
+    (torch.bfloat16, 1040, (2, 5), "dense", torch.int32),
+    (torch.float16, 16, (33, 35), "sliced", torch.int16),
+    (torch.float32, 33, (2, 8), "transposed", torch.int64),
+    (torch.float64, 1, (1, 1), "sliced", torch.int32),
+]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @given(
+    variant=st.sampled_from(VARIANTS),
     T=st.integers(0, 4),
-    K=st.sampled_from([1, 2, 5]),
-    E=st.integers(1, 5),
-    H=st.sampled_from([1, 33, 4112]),
-    size=st.sampled_from([1, 3, 20]),
-    dtype=st.sampled_from(DTYPES),
-    index_dtype=st.sampled_from([torch.int16, torch.int32, torch.int64]),
+    E=st.integers(1, 9),
+    size=st.integers(1, 6),
+    seed=st.integers(0, 2**16),
 )
-@example(T=2, K=33, E=2, H=16, size=20, dtype=torch.float16, index_dtype=torch.int32)
-def test_outputs_and_gradients(place, kind, T, K, E, H, size, dtype, index_dtype):
-    torch.manual_seed(T * K + E)
-    case = Case(kind, torch.randint(E, (T, K)), E, size, place, index_dtype)
-    x, y, weights = (
-        torch.randn(T, H).to(place, dtype),
-        case.random_rows(H, dtype).to(place),
-        torch.randn(T * K).to(place),
-    )
+def test_outputs_and_gradients(place, put, kind, variant, T, E, size, seed):
+    """The numbers are positive, since a sum of a few that happened to cancel would fail any relative tolerance."""
+    torch.manual_seed(seed)
+    dtype, H, (least, most), layout, index_dtype = variant
+    K = least + seed % (most - least + 1)
+    case = Case(kind, (torch.rand(T, K) ** (1 + seed % 3) * E).long(), E, size, place, index_dtype)
+    data = torch.randn(T, H).to(dtype), case.random_rows(H, dtype), torch.randn(T * K)
+    x, y, weights = (put(t.abs() + 0.5, layout) for t in data)
     for tensor in x, y, weights:
         tensor.requires_grad_()
     rows, tokens = case.gather(x), case.scatter(y, weights)
@@ -189,7 +194,7 @@ def test_rows_past_the_padded_layout_get_zero_gradient(place):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["indices", "bins", "padded_bins"])
-def test_wrong_index_values_read_nothing_outside_x(place, kind, name):
+def test_corrupt_index_values_read_nothing_outside_x(place, kind, name):
     case = Case(kind, torch.randint(3, (3, 2)), 3, 2, place)
     getattr(case, name)[:2] = torch.tensor([2**31 - 1, -5])
     fenced = torch.full((3, *case.shape, 16), NAN, device=place)
@@ -235,6 +240,8 @@ X, Y, SLOTS, BINS = torch.ones(2, 8), torch.ones(4, 8), torch.arange(4), torch.t
         ("scatter", (Y, SLOTS, SLOTS, torch.ones(2, 2), BINS, 2), ValueError, r"weights must have shape \[4\]"),
         ("scatter", (Y.int(), SLOTS, SLOTS, None, BINS, 2), TypeError, "x must have dtype"),
         ("padded_gather", (X, SLOTS, SLOTS, BINS, BINS[:1], 2), ValueError, r"padded_bins must have shape \[2\]"),
+        ("padded_gather", (X, SLOTS, SLOTS, BINS, -BINS, 2), ValueError, r"padded_bins\[-1\] must be .* got -4"),
+        ("binned_gather", (X[:1], torch.arange(4097), BINS, 1, 4097), ValueError, "slots of a token, .* got 4097"),
         ("binned_gather", (X, SLOTS, BINS, -1, 2), ValueError, "bin_size must be .* got -1"),
         ("binned_scatter", (Y[None], SLOTS, None, BINS, 2), ValueError, r"bins must have shape \[1\], got \[2\]"),
     ],
@@ -257,6 +264,26 @@ def test_many_programs_at_once(device, kind):
     assert_close(tokens, case.collect(y, weights))
     assert_close(dy, case.spread(x, weights))
     assert_close(dweights, case.dots(x, y), roundings=4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "padded"])
+def test_rows_past_2_to_the_31_elements(device, kind):
+    T, K, H = 2**16 + 1, 8, 4096
+    x = torch.randn(T, H, dtype=torch.bfloat16, device=device, requires_grad=True)
+    weights = torch.full((T * K,), 2.0, device=device, requires_grad=True)
+    case = Case(kind, torch.zeros(1, K), 1, 1, device)
+    case.indices = torch.arange(T * K, device=device).flip(0)
+    case.bin_ids, case.bins = torch.zeros_like(case.indices), torch.tensor([T * K], device=device)
+    case.padded_bins = case.bins + 3
+    rows = case.gather(x)
+    tokens = case.scatter(rows, weights)
+    dx, drows, dweights = torch.autograd.grad(tokens, (x, rows, weights), x.detach())
+
+    for result, want in (rows, x[0]), (drows, 2 * x[0]):
+        assert torch.equal(result[T * K - 1], want) and not result[T * K :].any()
+    assert torch.equal(tokens, 2 * K * x) and torch.equal(dx, 2 * K * x)
+    assert_close(dweights[:K], x[0].double().square().sum().expand(K))
 
 
 @pytest.mark.gpu

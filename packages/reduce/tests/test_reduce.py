@@ -12,14 +12,7 @@ from hypothesis import strategies as st
 from moekit_reduce import _rows, reduce_fused
 from testing.checks import assert_close
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 E4M3, NAN, INF = torch.float8_e4m3fn, float("nan"), float("inf")
-
-
-@pytest.fixture(params=["kernel", "reference"])
-def place(request):
-    """The device of the kernels, and then that of the reference."""
-    return request.getfixturevalue("device") if request.param == "kernel" else torch.device("cpu")
 
 
 def draw_rows(T, K, filled=0.7):
@@ -39,28 +32,35 @@ def bits(tensor):
     return tensor.detach().cpu().contiguous().view(torch.uint8)
 
 
-@given(
-    T=st.integers(1, 4),
-    K=st.sampled_from([1, 2, 3, 9, 33]),
-    H=st.sampled_from([1, 33, 1040, 2064]),
-    dtype=st.sampled_from(DTYPES),
-    filled=st.sampled_from([0.2, 1.0]),
-    weighted=st.booleans(),
-    scaled=st.booleans(),
-)
-def test_output_and_gradients(place, T, K, H, dtype, filled, weighted, scaled):
-    torch.manual_seed(T * K + H)
+# What is compiled in: the rows' dtype, H, the range of K, the layout, the indices' dtype, weights, and row scales.
+VARIANTS = [
+    (torch.bfloat16, 1040, (2, 8), "dense", torch.int32, torch.float32, False),
+    (torch.bfloat16, 33, (9, 15), "sliced", torch.int64, torch.bfloat16, True),
+    (torch.float16, 2064, (1, 1), "dense", torch.int16, None, False),
+    (torch.float16, 7, (33, 40), "transposed", torch.int32, torch.float16, False),
+    (torch.float32, 1, (2, 8), "sliced", torch.int64, torch.float32, False),
+    (torch.float32, 300, (2, 8), "transposed", torch.int32, None, True),
+    (torch.float64, 48, (2, 8), "dense", torch.int64, torch.float32, True),
+]
+
+
+@given(variant=st.sampled_from(VARIANTS), T=st.integers(0, 5), filled=st.floats(0, 1), seed=st.integers(0, 2**16))
+def test_output_and_gradients(place, put, variant, T, filled, seed):
+    """The numbers are positive, since a sum of a few that happened to cancel would fail any relative tolerance."""
+    torch.manual_seed(seed)
+    dtype, H, (least, most), layout, index_dtype, weight_dtype, scaled = variant
+    K = least + seed % (most - least + 1)
     row_of_slot, L = draw_rows(T, K, filled)
-    dout = torch.randn(T, H).to(dtype)
-    data = torch.randn(L, H).to(dtype), torch.randn(T, K) if weighted else None, torch.randn(L) if scaled else None
+    shapes = ((T, H), dtype), ((L, H), dtype), ((T, K), weight_dtype), ((L,), torch.float32 if scaled else None)
+    dout, *data = (kind and (torch.rand(shape) + 0.5).to(kind) for shape, kind in shapes)
     exact = [t if t is None else t.double().clone().requires_grad_() for t in data]
     want = oracle(exact[0], exact[1], row_of_slot, exact[2])
     want.backward(dout.double())
 
-    y, weights, row_scales = inputs = [t if t is None else t.to(place).requires_grad_() for t in data]
-    arguments = (y, row_scales) if scaled else y, weights, row_of_slot.to(place)
+    y, weights, row_scales = inputs = [t if t is None else put(t, layout).requires_grad_() for t in data]
+    arguments = (y, row_scales) if scaled else y, weights, put(row_of_slot.to(index_dtype), layout)
     got = reduce_fused(*arguments)
-    got.backward(dout.to(place))
+    got.backward(put(dout, layout))
 
     assert got.dtype == dtype
     assert_close(got, want)
@@ -94,6 +94,15 @@ def test_bits_are_those_of_one_fma_per_slot_in_order(place, dtype, fp8_format):
     y, weights, row_scales, sf, row_of_slot = (t.to(place) for t in (y, weights, row_scales, sf, row_of_slot))
     got = reduce_fused((y, row_scales), weights, row_of_slot, fp8_format, sf if fp8_format else None)
     assert got.dtype == want.dtype and torch.equal(bits(got), bits(want))
+
+
+def test_every_tile_gives_the_same_bits(device, monkeypatch):
+    row_of_slot, L = draw_rows(2, 9)
+    inputs = [t.to(device) for t in (torch.randn(L, 1040), row_of_slot, torch.randn(2, 9))]
+    want = bits(reduce_fused(inputs[0], inputs[2], inputs[1]))
+    for tile in {_rows.few_tokens_tile(8), *(_rows.sum_tile(H, size) for H in (256, 512, 1024) for size in (2, 4, 8))}:
+        monkeypatch.setattr(_rows, "few_tokens_tile", lambda K, tile=tile: tile)
+        assert torch.equal(bits(_rows.sum_rows(*inputs, torch.empty(2, 1040, device=device))), want)
 
 
 def test_an_empty_slot_keeps_the_sign_of_zero(place):
@@ -189,6 +198,9 @@ def test_autograd_notices_that_out_was_overwritten(place):
         ({"topk_weights": torch.ones(4)}, ValueError, r"topk_weights must have shape \[2, 2\], got \[4\]"),
         ({"topk_weights": torch.ones(2, 2, device="meta")}, ValueError, "topk_weights must be on cpu .* got meta"),
         ({"token_topk_to_pos": torch.ones(2, 2)}, TypeError, "token_topk_to_pos must have dtype"),
+        ({"token_topk_to_pos": torch.ones(1, 4097).int()}, ValueError, "K, the slots of a token, .* got 4097"),
+        ({"token_topk_to_pos": torch.ones(1).int().expand(2**30, 2)}, ValueError, "number of slots .* got 2147483648"),
+        ({"sf": torch.ones(1), "x": torch.ones(4, 8, requires_grad=True)}, ValueError, "sf must be None unless"),
         ({"fp8_format": "e5m2"}, ValueError, "fp8_format must be .* got 'e5m2'"),
         ({"sf": torch.ones(1)}, ValueError, "sf must be None unless"),
         ({"sf": torch.ones(2), "fp8_format": "e4m3"}, ValueError, r"sf must have shape \[1\]"),

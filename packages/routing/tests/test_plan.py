@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moekit_routing import plan
+from moekit_routing._plan import plan_reference
 
 
 def assert_plans(got, ids, E):
@@ -32,14 +33,18 @@ def test_sizes_around_each_change_of_method(T, K, E, device):
 
 
 @given(
-    st.integers(0, 1400),
-    st.sampled_from([1, 7, 384]),
-    st.sampled_from([torch.int16, torch.int32, torch.int64]),
-    st.floats(0, 1),
+    variant=st.sampled_from([(1, torch.int16), (7, torch.int64), (60, torch.int32), (384, torch.int32)]),
+    T=st.integers(0, 90),
+    K=st.integers(1, 10),
+    dropped=st.floats(0, 1),
+    layout=st.sampled_from(["dense", "sliced", "transposed"]),
+    seed=st.integers(0, 2**16),
 )
-def test_reference(N, E, dtype, dropped):
-    ids = torch.randint(E, (N,), dtype=dtype).masked_fill(torch.rand(N) < dropped, -1)
-    assert_plans(plan(ids, E), ids, E)
+def test_any_routing(put, variant, T, K, dropped, layout, seed):
+    torch.manual_seed(seed)
+    E, dtype = variant
+    ids = (torch.rand(T, K) ** (1 + seed % 3) * E).to(dtype).masked_fill(torch.rand(T, K) < dropped, -1)
+    assert_plans(plan(ids := put(ids, layout), E), ids, E)
 
 
 @pytest.mark.parametrize("N", [40, 1100])
@@ -74,6 +79,12 @@ def test_table_taller_than_one_step_of_the_scan(device, monkeypatch):
 def test_large(N, E, device):
     ids = (torch.rand(N, device=device) ** 3 * (E + 2)).int() - 1
     assert_plans(plan(ids, E), ids, E)
+
+
+@pytest.mark.gpu
+def test_more_tiles_than_65535(device):
+    ids = torch.randint(-1, 8, (2**25 + 2**20,), dtype=torch.int32, device=device)
+    assert all(map(torch.equal, plan(ids, 8), plan_reference(ids, 8)))
 
 
 @pytest.mark.parametrize(

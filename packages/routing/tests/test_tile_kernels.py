@@ -1,7 +1,11 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from moekit_routing import get_fused_mapping
+
+SIZES = ["exact", "bound", "roomy", "short"]
 
 
 def lay_out(ids, E, alignment):
@@ -14,7 +18,7 @@ def lay_out(ids, E, alignment):
     return slots, starts, starts[1:] + [len(slots)]
 
 
-@pytest.mark.parametrize("size", ["exact", "bound", "roomy", "short"])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize(
     "T, K, E, alignment",
     [
@@ -26,8 +30,25 @@ def lay_out(ids, E, alignment):
         pytest.param(30001, 9, 32, 128, marks=pytest.mark.gpu),
     ],
 )
-def test_mapping(T, K, E, alignment, size, either):
-    ids = torch.randint(-E // 2, E + 1, (T, K), device=either)
+def test_mapping(T, K, E, alignment, size, place):
+    assert_maps(torch.randint(-E // 2, E + 1, (T, K), device=place), E, alignment, size)
+
+
+@given(
+    variant=st.sampled_from([(1, 1, 4, torch.int16), (3, 9, 24, torch.int64), (8, 60, 1, torch.int32)]),
+    T=st.integers(0, 40),
+    size=st.sampled_from(SIZES),
+    layout=st.sampled_from(["dense", "sliced", "transposed"]),
+    seed=st.integers(0, 2**16),
+)
+def test_any_routing(put, variant, T, size, layout, seed):
+    torch.manual_seed(seed)
+    K, E, alignment, dtype = variant
+    assert_maps(put(torch.randint(-1, E + 1, (T, K), dtype=dtype), layout), E, alignment, size)
+
+
+def assert_maps(ids, E, alignment, size):
+    T, K = ids.shape
     slots, starts, ends = lay_out(ids, E, alignment)
     asked = {"roomy": len(slots) + 600, "short": len(slots) // 2 + 1}.get(size, 0)
     got = get_fused_mapping(ids, E, asked, alignment, force_no_sync=size == "bound")

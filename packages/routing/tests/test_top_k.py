@@ -73,7 +73,7 @@ def assert_routes(function, logits, k, **options):
 
     # A lone normalised weight is constant, and its gradient nothing but rounding error.
     if k > 1 or not options.get("normalize", True):
-        dweights = torch.randn(k, len(logits), device=logits.device).T
+        dweights = torch.randn(k, len(logits)).to(logits.device).T
         weights.backward(dweights)
         want.backward(dweights.double())
         assert logits.grad.dtype == logits.dtype
@@ -82,10 +82,36 @@ def assert_routes(function, logits, k, **options):
 
 @pytest.mark.parametrize("name", ROUTERS)
 @pytest.mark.parametrize("function, T, dtype", [(top_k, 6, torch.float32), (route, 19, torch.bfloat16)])
-def test_routers(name, function, T, dtype, either):
+def test_routers(name, function, T, dtype, place):
     E, k, biased, options = ROUTERS[name]
-    bias = (0.1 * torch.randn(E)).to(either) if biased else None
-    assert_routes(function, torch.randn(T, E).to(either, dtype), k, bias=bias, **options)
+    bias = (0.1 * torch.randn(E)).to(place) if biased else None
+    assert_routes(function, torch.randn(T, E).to(place, dtype), k, bias=bias, **options)
+
+
+@pytest.mark.parametrize("function", [pytest.param(top_k, marks=pytest.mark.slow), route])
+@given(
+    variant=st.sampled_from(
+        [
+            ("mixtral", torch.bfloat16),
+            ("olmoe", torch.float16),
+            ("llama4", torch.float32),
+            ("odd groups", torch.float32),
+        ]
+    ),
+    T=st.integers(4, 24) | st.just(70),
+    layout=st.sampled_from(["dense", "sliced", "transposed"]),
+    given_ids=st.booleans(),
+    seed=st.integers(0, 2**16),
+)
+def test_any_batch(function, place, put, variant, T, layout, given_ids, seed):
+    """With fewer tokens, a gradient whose terms happened to cancel would fail any relative tolerance."""
+    torch.manual_seed(seed)
+    name, dtype = variant
+    E, k, biased, options = ROUTERS[name]
+    if given_ids and name == "olmoe":
+        options = options | {"ids": put(torch.randint(-1, E + 1, (T, k)), layout)}
+    bias = (0.1 * torch.randn(E)).to(place) if biased else None
+    assert_routes(function, put(torch.randn(T, E).to(dtype), layout), k, bias=bias, **options)
 
 
 @pytest.mark.parametrize(
@@ -126,22 +152,22 @@ def test_more_logits_than_int32_counts(device):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_order_of_any_logits(dtype, either):
+def test_order_of_any_logits(dtype, place):
     tiny, huge = torch.finfo(dtype).smallest_normal, torch.finfo(dtype).max
     values = [NAN, -NAN, INF, -INF, 0.0, -0.0, tiny / 4, -tiny / 4, huge, -huge, 1, -1, 1 + torch.finfo(dtype).eps]
 
     @given(st.lists(st.lists(st.sampled_from(values), min_size=7, max_size=7), min_size=1, max_size=4))
     def check(rows):
-        logits = torch.tensor(rows, dtype=dtype, device=either)
+        logits = torch.tensor(rows, dtype=dtype, device=place)
         assert top_k(logits, 7)[1].tolist() == choose(logits, 7).tolist()
 
     check()
 
 
 @pytest.mark.parametrize("name", ["mixtral", "olmoe", "deepseek-v2", "odd groups"])
-def test_degenerate_tokens_get_distinct_ids_and_disturb_no_other(name, either):
+def test_degenerate_tokens_get_distinct_ids_and_disturb_no_other(name, place):
     E, k, biased, options = ROUTERS[name]
-    logits, bias = torch.randn(8, E).to(either), torch.zeros(E, device=either) if biased else None
+    logits, bias = torch.randn(8, E).to(place), torch.zeros(E, device=place) if biased else None
     logits[0], logits[1], logits[2], logits[3, 1], logits[4, :-1] = NAN, -INF, 3, INF, -INF
     weights, ids = top_k(logits.requires_grad_(), k, bias=bias, **options)
     weights.square().sum().backward()
@@ -152,8 +178,8 @@ def test_degenerate_tokens_get_distinct_ids_and_disturb_no_other(name, either):
 
 
 @pytest.mark.parametrize("score", ["sigmoid", "sqrtsoftplus"])
-def test_scores_far_from_zero(score, either):
-    logits = torch.tensor([[-300.0] * 3, [-15, -16, -30], [-25, -24, -23], [60, 90, 200]], device=either)
+def test_scores_far_from_zero(score, place):
+    logits = torch.tensor([[-300.0] * 3, [-15, -16, -30], [-25, -24, -23], [60, 90, 200]], device=place)
     weights, ids = top_k(logits.requires_grad_(), 2, score=score)
     weights[:, 0].sum().backward()
     assert_close(weights, weigh(logits.double(), ids.long(), score), roundings=2)
@@ -161,16 +187,16 @@ def test_scores_far_from_zero(score, either):
 
 
 @pytest.mark.parametrize("level", [-5, -INF])
-def test_low_bias_never_revives_a_dropped_group(level, either):
-    logits, bias = torch.zeros(1, 6, device=either), torch.tensor([-INF] * 3 + [0, 0, level], device=either) - 5
+def test_low_bias_never_revives_a_dropped_group(level, place):
+    logits, bias = torch.zeros(1, 6, device=place), torch.tensor([-INF] * 3 + [0, 0, level], device=place) - 5
     assert top_k(logits, 3, score="sigmoid", bias=bias, groups=2, top_groups=1)[1].tolist() == [[3, 4, 5]]
 
 
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("normalize", [True, False])
-def test_given_ids(score, normalize, either):
-    ids = torch.tensor([[4, 0, 2], [1, 3, 1], [-1, 2, 0], [5, 2**32 + 1, -7], [3, 1, 0]], device=either)
-    assert_routes(route, torch.randn(5, 5).to(either), 3, ids=ids, score=score, normalize=normalize)
+def test_given_ids(score, normalize, place):
+    ids = torch.tensor([[4, 0, 2], [1, 3, 1], [-1, 2, 0], [5, 2**32 + 1, -7], [3, 1, 0]], device=place)
+    assert_routes(route, torch.randn(5, 5).to(place), 3, ids=ids, score=score, normalize=normalize)
 
 
 def test_views_and_leading_dimensions(device):
@@ -183,8 +209,8 @@ def test_views_and_leading_dimensions(device):
     assert top_k(wide[0, 0], 2)[1].equal(ids[0, 0])
 
 
-def test_no_tokens(either):
-    logits = torch.empty(0, 8, device=either, requires_grad=True)
+def test_no_tokens(place):
+    logits = torch.empty(0, 8, device=place, requires_grad=True)
     weights, ids, rows = route(logits, 2)
     weights.sum().backward()
     assert weights.shape == ids.shape == (0, 2) and logits.grad.shape == (0, 8)

@@ -31,7 +31,7 @@ def assert_routing(function, logits, k, expt_indx=None, sm_first=False):
     assert_close(data.gate_scal[: len(slots)], want)
     assert not data.gate_scal[len(slots) :].any()
 
-    dgates = torch.randn_like(data.gate_scal)
+    dgates = torch.randn(T * k).to(device, logits.dtype)
     data.gate_scal.backward(dgates)
     want.backward(dgates[: len(slots)].double())
     assert_close(logits.grad, exact.grad, roundings=4 if logits.dtype == torch.float32 else 1)
@@ -62,15 +62,30 @@ def test_expt_indx_keeps_its_order(function, repeats, device):
     assert_routing(function, torch.randn(len(ids), 4, device=device), 3, ids)
 
 
-def test_metadata(either):
+@pytest.mark.slow
+@given(
+    variant=st.sampled_from(
+        [(12, 3, torch.bfloat16, False), (40, 4, torch.float16, False), (5, 2, torch.float32, True)]
+    ),
+    T=st.integers(4, 24) | st.just(70),
+    layout=st.sampled_from(["dense", "sliced", "transposed"]),
+    seed=st.integers(0, 2**16),
+)
+def test_any_batch(put, variant, T, layout, seed):
+    torch.manual_seed(seed)
+    E, k, dtype, sm_first = variant
+    assert_routing(routing, put(torch.randn(T, E).to(dtype), layout), k, sm_first=sm_first)
+
+
+def test_metadata(place):
     @given(
-        st.lists(st.sampled_from([0, 0, 1, 5, 16, 700]), min_size=1, max_size=40),
+        st.sampled_from([1, 5, 40]).flatmap(lambda E: st.tuples(*[st.sampled_from([0, 1, 5, 16, 700])] * E).map(list)),
         st.sampled_from([3, 16]),
         st.booleans(),
     )
     def check(counts, block_m, full):
         E, n_rows = len(counts), sum(counts) + (0 if full else 9)
-        data = RoutingData(None, torch.tensor(counts, dtype=torch.int32, device=either), E, 1)
+        data = RoutingData(None, torch.tensor(counts, dtype=torch.int32, device=place), E, 1)
         tiles = [[(b << 16) + e for b, _ in enumerate(range(0, n, block_m))] for e, n in enumerate(counts)]
         blocks = [tile for own in tiles for tile in own]
         got = compute_metadata(data, n_rows, block_m)
@@ -83,6 +98,13 @@ def test_metadata(either):
         assert got.buffer.tolist() == counts + got.offs.tolist() + firsts + got.blocks.tolist()
 
     check()
+
+
+def test_an_expert_has_as_many_tiles_as_their_numbers_allow():
+    data = RoutingData(None, torch.tensor([2**16]), 1, 1)
+    assert compute_metadata(data, 2**16, 2).blocks[-1] == (2**15 - 1) << 16
+    with pytest.raises(ValueError, match="n_rows, at block_m=2, must be from 0 to 65536, got 65537"):
+        compute_metadata(data, 2**16 + 1, 2)
 
 
 @pytest.mark.parametrize("n_rows, most", [(0, 0), (2, 2), (3, 3), (6, 3), (7, 4)])

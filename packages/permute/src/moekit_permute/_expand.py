@@ -9,6 +9,7 @@ from ._launch import launch, wait_for_inputs
 from ._move import COPYABLE, expand
 from ._rows import (
     as_bytes,
+    check_slots,
     copy_programs,
     copy_rows_reference,
     copy_tile,
@@ -74,6 +75,7 @@ def _empty_rows(x: Tensor, scales: Tensor, _: Tensor, owners: Tensor, column_maj
 def _expand_scaled(
     x: Tensor, scales: Tensor, row_of_slot: Tensor, owners: Tensor, column_major: bool
 ) -> tuple[Tensor, Tensor]:
+    check_slots(*row_of_slot.shape)
     out, out_scales = _empty_rows(x, scales, row_of_slot, owners, column_major)
     if not has_kernels(x):
         copy_rows_reference(x, row_of_slot, out)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from ._launch import launch, start_next_kernel, wait_for_inputs
 from ._replay import empty, replayed
-from ._rows import owners_reference
+from ._rows import check_slots, owners_reference
 from ._runtime import INDICES, cdiv, check, check_int, has_kernels
 from ._trace import traceable
 
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
 def plain_layout(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int) -> Layout:
     """`bin_ids` is only checked: `bins` says the same in fewer bytes."""
-    top_k = _check_slots(x, indices, bins, top_k)
+    top_k = _check_lists(x, indices, bins, top_k)
     check("bin_ids", bin_ids, indices.shape, INDICES, x.device)
     return Layout(indices, bins, top_k)
 
@@ -49,11 +49,11 @@ def padded_layout(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, pad
 
 
 def binned_layout(x: Tensor, indices: Tensor, bins: Tensor, bin_size: int, top_k: int) -> Layout:
-    top_k = _check_slots(x, indices, bins, top_k)
+    top_k = _check_lists(x, indices, bins, top_k)
     return Layout(indices, bins, top_k, capacity=check_int("bin_size", bin_size, 0, 2**63 - 1))
 
 
-def _check_slots(x: Tensor, indices: Tensor, bins: Tensor, top_k: int) -> int:
+def _check_lists(x: Tensor, indices: Tensor, bins: Tensor, top_k: int) -> int:
     """Returns `top_k`."""
     top_k = check_int("top_k", top_k, 1)
     check("indices", indices, ("T * top_k",), INDICES, x.device)
@@ -66,7 +66,7 @@ def _check_slots(x: Tensor, indices: Tensor, bins: Tensor, top_k: int) -> int:
 def count_rows(layout: Layout) -> int:
     """For a padded layout, this waits for the device."""
     if layout.padded_bins is not None:
-        return int(layout.padded_bins[-1]) if layout.bins.shape[0] else 0
+        return check_int("padded_bins[-1]", int(layout.padded_bins[-1]), 0, 2**63 - 1) if layout.bins.shape[0] else 0
     return layout.indices.shape[0] if layout.capacity is None else layout.bins.shape[0] * layout.capacity
 
 
@@ -167,6 +167,7 @@ def locate(layout: Layout, L: int, find_padding: bool) -> tuple[Tensor, Tensor |
     """
     indices, bins, top_k, padded_bins, capacity = layout
     N, E, device = indices.shape[0], bins.shape[0], indices.device
+    check_slots(N // top_k, top_k)
     find_padding = find_padding and layout.has_padding
     if not has_kernels(indices):
         row_of_slot = locate_reference(layout).to(_index_dtype(L))

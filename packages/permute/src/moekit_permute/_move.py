@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from ._layout import Layout, count_rows, locate
 from ._replay import empty, replayed
-from ._rows import SUMMABLE, copy_rows, sum_rows, sum_rows_backward
+from ._rows import SUMMABLE, check_slots, copy_rows, sum_rows, sum_rows_backward
 from ._runtime import FLOATS, INDICES, check, needs_grad
 from ._trace import traceable
 
@@ -51,6 +51,7 @@ def _autocast(tensor: Tensor) -> Tensor:
 @traceable(lambda x, row_of_slot, owners, L: x.new_empty(L, x.shape[1]))
 @replayed
 def _expand(x: Tensor, row_of_slot: Tensor, owners: Tensor | None, L: int) -> Tensor:
+    check_slots(*row_of_slot.shape)
     out = empty(x, L, x.shape[1])
     copy_rows(x, row_of_slot, owners, out)
     return out
@@ -59,7 +60,8 @@ def _expand(x: Tensor, row_of_slot: Tensor, owners: Tensor | None, L: int) -> Te
 @traceable(lambda y, weights, row_of_slot: y.new_empty(row_of_slot.shape[0], y.shape[1]))
 @replayed
 def _scatter(y: Tensor, weights: Tensor | None, row_of_slot: Tensor) -> Tensor:
-    return sum_rows(y, row_of_slot, weights, round_products=weights is not None)
+    out = empty(y, row_of_slot.shape[0], y.shape[1])
+    return sum_rows(y, row_of_slot, weights, out, round_products=weights is not None)
 
 
 class _Expand(torch.autograd.Function):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from ._launch import launch, wait_for_inputs
 from ._replay import empty, replayed
-from ._rows import SUMMABLE, at, is_filled, owners_reference, strided, sum_rows, sum_rows_backward
+from ._rows import SUMMABLE, at, check_slots, is_filled, owners_reference, strided, sum_rows, sum_rows_backward
 from ._runtime import FLOATS, INDICES, cdiv, check, has_kernels, needs_grad, overlaps
 from ._trace import traceable
 
@@ -87,6 +87,7 @@ class _Terms(NamedTuple):
         check("x", self.y, ("L", "H"), FLOATS if self.fp8_format else SUMMABLE)
         device = self.y.device
         check("token_topk_to_pos", self.row_of_slot, ("T", "K"), INDICES, device)
+        check_slots(*self.row_of_slot.shape)
         if self.weights is not None:
             check("topk_weights", self.weights, self.row_of_slot.shape, SUMMABLE, device)
         if self.row_scales is not None:

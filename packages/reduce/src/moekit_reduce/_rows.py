@@ -16,10 +16,11 @@ from torch import Tensor
 
 from ._launch import launch, launches_overlap, wait_for_inputs
 from ._replay import empty, replayed
-from ._runtime import FLOATS, cdiv, next_power_of_2, target
+from ._runtime import FLOATS, cdiv, check_int, next_power_of_2, target
 from ._trace import traceable
 
 SUMMABLE = (*FLOATS, torch.float64)
+MAX_CHOICES = 4096  # a program holds all of a token's slots in registers
 
 # A list of this length has an entry in each lane of a warp, so that picking one takes a single instruction.
 LANES = tl.constexpr(32)
@@ -55,6 +56,12 @@ def copy_tile(H: int, itemsize: int, dot: bool) -> Tile:
     """Dot products load rows, as a sum does. Nothing waits for a store, so a plain copy is wide and not deep."""
     size = min(max(next_power_of_2(H * itemsize), 2048), 8192)
     return sum_tile(H, itemsize) if dot else Tile(size // itemsize, depth=1, warps=size // 2048)
+
+
+def check_slots(T: int, K: int) -> None:
+    """Within these limits a grid has fewer than 2**31 programs, and a kernel compiles in reasonable time."""
+    check_int("K, the slots of a token,", K, 0, MAX_CHOICES)
+    check_int("the number of slots", T * max(K, 1), 0)
 
 
 def strided(matrix: Tensor | None) -> tuple[Any, ...] | None:
@@ -338,7 +345,7 @@ def sum_rows(
     y: Tensor,
     row_of_slot: Tensor,
     weights: Tensor | None,
-    out: Tensor | None = None,
+    out: Tensor,
     row_scales: Tensor | None = None,
     scale: Tensor | None = None,
     round_products: bool = False,
@@ -348,8 +355,6 @@ def sum_rows(
     Each term joins the fp32 sum by an FMA, or, with `round_products`, after being rounded to `y`'s dtype.
     """
     (T, K), (L, H), device = row_of_slot.shape, y.shape, y.device
-    if out is None:
-        out = empty(y, T, H)
     family, arch, *_ = target(device)
     if family == "reference":
         return sum_rows_reference(y, row_of_slot, weights, out, row_scales, scale, round_products)

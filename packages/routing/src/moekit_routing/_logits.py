@@ -8,7 +8,7 @@ side again only renames registers.
 import triton
 import triton.language as tl
 
-from ._bitonic import padded
+from ._on_chip import padded
 
 
 @triton.jit

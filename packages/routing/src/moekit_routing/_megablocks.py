@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from ._checks import MAX_EXPERTS
+from ._router import MAX_EXPERTS
 from ._runtime import INDICES, cdiv, check, check_int, has_kernels
 from ._sort import count, counting_sort
 from ._tiles import MAX_TILE_SLOTS, sort_tile_of
 from ._trace import traceable
 
 DIGIT_BITS = 11  # three passes for a 32-bit key
+MAX_BINS = 2**20  # a histogram takes a pass for every MAX_EXPERTS
 
 
 def sort_reference(x: Tensor, end_bit: int) -> tuple[Tensor, Tensor]:
@@ -54,7 +55,7 @@ def histogram(x: Tensor, max_val: int) -> Tensor:
     """How often each of 0 to max_val - 1 occurs in `x` [N], or in each row of `x` [B, N], as int32."""
     _check_rows(x)
     check_int("the length of x", x.shape[-1], 0)
-    return _histogram(x, check_int("max_val", max_val, 1))
+    return _histogram(x, check_int("max_val", max_val, 1, MAX_BINS))
 
 
 @traceable(lambda x, max_val: x.new_empty((*x.shape[:-1], max_val), dtype=torch.int32))

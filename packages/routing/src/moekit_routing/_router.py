@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._checks import MAX_EXPERTS, check_choice
 from ._runtime import check_int, next_power_of_2
 
 Score = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 GroupScore = Literal["top2", "max"]
 
+MAX_EXPERTS = 4096  # a program holds a counter or a logit for each
 EPSILON = 1e-20  # added to a sum of scores that may all underflow, as the models do
 
 
@@ -33,8 +33,9 @@ class Router:
 
     def __post_init__(self) -> None:
         check_int("the number of experts", self.E, 1, MAX_EXPERTS)
-        check_choice("score", self.score, get_args(Score))
-        check_choice("group_score", self.group_score, get_args(GroupScore))
+        for name, choices in ("score", get_args(Score)), ("group_score", get_args(GroupScore)):
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, got {value!r}")
         if not isinstance(self.scale, int | float):
             raise TypeError(f"scale must be a number, got {self.scale!r}")
         check_int("groups", self.groups, 1, self.E)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ._bitonic import bitonic_sort, padded
+from ._on_chip import bitonic_sort, padded
 
 
 @triton.jit

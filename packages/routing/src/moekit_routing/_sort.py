@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._bitonic import bitonic_sort, log2, padded
 from ._launch import launch, wait_for_inputs
+from ._on_chip import bitonic_sort, log2, padded
 from ._replay import empty
 from ._runtime import cdiv
 from ._tiles import SortTile, bins, scan_tile, sort_tile

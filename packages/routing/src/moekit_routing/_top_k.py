@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._bitonic import padded
 from ._launch import launch, wait_for_inputs
 from ._logits import expert_at, load_bias, load_logits, store_logits, token_at
+from ._on_chip import padded
 from ._replay import empty
 from ._router import EPSILON, Router
 from ._runtime import cdiv

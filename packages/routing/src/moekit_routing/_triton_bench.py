@@ -2,22 +2,13 @@
 
 from dataclasses import dataclass
 
-import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
 
-from ._checks import MAX_EXPERTS
-from ._launch import launch, wait_for_inputs
-from ._replay import empty, replayed
+from ._metadata import bound_tiles, metadata
 from ._route import Options, run, run_reference
 from ._router import checked_router
-from ._runtime import FLOATS, INDICES, cdiv, check, check_int, has_kernels
-from ._search import find_run
+from ._runtime import FLOATS, INDICES, check, check_int
 from ._sort import Plan
-from ._tiles import bins
-from ._trace import traceable
 
 
 @dataclass
@@ -41,8 +32,8 @@ class RoutingData:
     expected_tokens_per_expt: int | None = None
 
     def n_blocks(self, n_rows: int, block_m: int) -> int:
-        """The most tiles that `n_rows` can need: every expert but one has a single row."""
-        return _most_tiles(n_rows, block_m, self.n_expts_tot)
+        """The most tiles that `n_rows` can need."""
+        return bound_tiles(n_rows, block_m, self.n_expts_tot)
 
 
 @dataclass
@@ -91,67 +82,11 @@ def routing_torch(
     return _records(*run_reference(logits, router, None, expt_indx, "by_row"))
 
 
-def metadata_reference(counts: Tensor, most_tiles: int, block_m: int) -> Tensor:
-    tiles = (counts + block_m - 1) // block_m
-    blocks = [(b << 16) + e for e, n in enumerate(tiles.tolist()) for b in range(n)] + [-1] * most_tiles
-    totals = [F.pad(sizes.cumsum(0), (1, 0)) for sizes in (counts, tiles)]
-    return torch.cat([counts, *totals, torch.tensor(blocks[:most_tiles], dtype=torch.int32)]).int()
-
-
-@triton.jit(do_not_specialize=["most_tiles"])
-def _metadata_kernel(
-    hist: tl.tensor,
-    buffer: tl.tensor,
-    most_tiles: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    E: tl.constexpr,
-    BINS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    wait_for_inputs()
-    e = tl.arange(0, BINS)
-    counts = tl.load(hist + e, mask=e < E, other=0).to(tl.int32)
-    ends = tl.cumsum(tl.cdiv(counts, BLOCK_M), 0)
-    tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    expert, first, inside = find_run(ends, tile)
-    tl.store(buffer + 3 * E + 2 + tile, tl.where(inside, ((tile - first) << 16) + expert, -1), mask=tile < most_tiles)
-    if tl.program_id(0) == 0:
-        tl.store(buffer + e, counts, mask=e < E)
-        tl.store(buffer + E, 0)
-        tl.store(buffer + E + 1 + e, tl.cumsum(counts, 0), mask=e < E)
-        tl.store(buffer + 2 * E + 1, 0)
-        tl.store(buffer + 2 * E + 2 + e, ends, mask=e < E)
-
-
-def _fake_metadata(counts: Tensor, E: int, n_rows: int, block_m: int) -> Tensor:
-    return counts.new_empty(3 * E + 2 + _most_tiles(n_rows, block_m, E), dtype=torch.int32)
-
-
-@traceable(_fake_metadata)
-@replayed
-def _metadata(counts: Tensor, E: int, n_rows: int, block_m: int) -> Tensor:
-    E = check_int("n_expts_tot", E, 1, MAX_EXPERTS)
-    check("expt_hist", counts, (E,), INDICES)
-    block_m = check_int("block_m", block_m, 1)
-    most_tiles = _most_tiles(check_int("n_rows", n_rows, 0), block_m, E)
-    if not has_kernels(counts):
-        return metadata_reference(counts, most_tiles, block_m)
-    buffer = empty(counts, 3 * E + 2 + most_tiles, dtype=torch.int32)
-    programs, args = max(cdiv(most_tiles, 128), 1), (counts.contiguous(), buffer, most_tiles)
-    launch(_metadata_kernel, programs, counts.device, *args, BLOCK_M=block_m, E=E, BINS=bins(E), BLOCK=128)
-    return buffer
-
-
 def compute_metadata(routing_data: RoutingData, n_rows: int, block_m: int) -> ExptData:
     """Cut each expert's rows, `n_rows` at most in all, into tiles of `block_m`."""
     if routing_data.expt_hist is None:
         return ExptData(None, None, None, None, None)
     E = routing_data.n_expts_tot
-    buffer = _metadata(routing_data.expt_hist, E, n_rows, block_m)
+    buffer = metadata(routing_data.expt_hist, E, n_rows, block_m)
     hist, offs, first_tiles, blocks = buffer.split_with_sizes((E, E + 1, E + 1, buffer.shape[0] - 3 * E - 2))
     return ExptData(hist, offs, first_tiles[-1], blocks, buffer)
-
-
-def _most_tiles(n_rows: int, block_m: int, E: int) -> int:
-    singles = min(n_rows, E - 1)
-    return singles + cdiv(n_rows - singles, block_m)

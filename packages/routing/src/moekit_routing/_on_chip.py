@@ -1,4 +1,4 @@
-"""Sorting on chip, and the powers of two to which Triton's tensors are held."""
+"""Sorting and searching within a program, and the powers of two to which Triton's tensors are held."""
 
 import triton
 import triton.language as tl
@@ -26,3 +26,13 @@ def bitonic_sort(keys: tl.tensor) -> tl.tensor:
             takes_smaller = ((place >> run) & 1) == ((place >> bit) & 1)
             keys = tl.where(takes_smaller, tl.minimum(keys, partner), tl.maximum(keys, partner))
     return keys
+
+
+@triton.jit
+def find_run(ends: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """By bisection of the runs' `ends`: the run that holds each index, where it starts, and whether any does."""
+    run, start = tl.zeros_like(index), tl.zeros_like(index)
+    for bit in tl.static_range(log2(ends.shape[0]) - 1, -1, -1):
+        end = tl.gather(ends, run + (1 << bit) - 1, 0)
+        run, start = tl.where(end <= index, run + (1 << bit), run), tl.where(end <= index, end, start)
+    return run, start, index < tl.max(ends)
