@@ -134,13 +134,7 @@ def test_gates_that_are_nearly_alike_are_told_apart(function, gate):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name, later, dynamic",
-    [
-        ("qwen3_moe", nn.GELU, False),
-        ("gpt_oss", nn.Identity, True),
-        pytest.param(
-            "qwen3_moe", nn.Mish, True, marks=pytest.mark.xfail(reason="grouped_mm's backward reads a stride")
-        ),
-    ],
+    [("qwen3_moe", nn.GELU, False), ("gpt_oss", nn.Identity, True), ("qwen3_moe", nn.Mish, True)],
     ids=["activation", "clamp", "unfused"],
 )
 def test_one_graph_from_the_first_call(name, later, dynamic):

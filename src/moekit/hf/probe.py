@@ -57,7 +57,8 @@ def _rebuild(recipe: Any) -> Any:
         raise LookupError("the gate has state that cannot be copied")
     if isinstance(recipe, functools.partial):
         keywords = {name: _rebuild(_describe(value, 0)) for name, value in recipe.keywords.items()}
-        return functools.partial(*(_rebuild(_describe(part, 0)) for part in (recipe.func, *recipe.args)), **keywords)
+        function, *args = (_rebuild(_describe(part, 0)) for part in (recipe.func, *recipe.args))
+        return functools.partial(function, *args, **keywords)
     if not isinstance(recipe, tuple):
         return recipe
     copy = _Copy()
