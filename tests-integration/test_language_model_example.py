@@ -40,7 +40,7 @@ def test_the_bf16_curves_agree_for_300_steps(tmp_path, monkeypatch, capsys):
     torch.use_deterministic_algorithms(False)  # as the example is run
     output = train(300, tmp_path / "loss.png", monkeypatch, capsys)
     losses, (mean, most) = re.findall(r"loss (\S+),", output), re.findall(r"by (\S+)%", output)
-    assert float(losses[-1]) < 2.3 and float(mean) < 1.5 and float(most) < 6, output
+    assert float(losses[-1]) < 2 and float(mean) < 1 and float(most) < 5, output
 
 
 @pytest.mark.slow

@@ -275,7 +275,7 @@ def test_new_token_counts_compile_no_kernel(binaries):
 def assert_compiles_once(op, device, backend, wrap=lambda op: op):
     torch.compiler.reset()
     compiled = torch.compile(wrap(op), backend=backend, fullgraph=True, dynamic=True)
-    for T, stance in (11, "default"), (5, "fail_on_recompile"), (70, "fail_on_recompile"):
+    for T, stance in (11, "default"), (5, "fail_on_recompile"), (71, "fail_on_recompile"):
         args = arguments(op, batch(T, device))
         with torch.compiler.set_stance(stance):
             got = results(compiled, args)
