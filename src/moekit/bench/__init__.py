@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 
-from moekit.bench import chart, decode, gemm, layer, lora, model, permute, reduce, report, routing
+from moekit.bench import chart, decode, gates, gemm, layer, lora, model, permute, reduce, report, routing
 from moekit.bench.report import Table
 from moekit.bench.workload import Settings
 
 SUITES: dict[str, Callable[[Settings], Iterator[Table]]] = {
     "layer": layer.suite,
+    "gates": gates.suite,
     "decode": decode.suite,
     "routing": routing.suite,
     "permute": permute.suite,
