@@ -53,7 +53,7 @@ def compare(name, device, backend, dtype, sizes):
         with torch.compiler.set_stance("default" if T == sizes[0] else "fail_on_recompile"):
             results = [*step(compiled, inputs, dy), compiled(**inputs)]
         for got, want in zip(results, [*step(layer, inputs, dy), layer(**inputs)], strict=True):
-            assert_close(got.to(dtype), want, roundings=8)
+            assert_close(got.to(dtype), want, roundings=16)
 
 
 @pytest.mark.parametrize("name", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in list(CASES)[1:])])

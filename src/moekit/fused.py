@@ -48,7 +48,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor | None, *rest: Any) -> Tensor:
         needed, (index, gate) = ctx.needs_input_grad, rest[10:]
-        wanted = Wanted(*needed[:2], Projection(*needed[2:7]), Projection(*needed[7:12]))
+        wanted = Wanted(needed[0], needed[1], Projection(*needed[2:7]), Projection(*needed[7:12]))
         out, kept, rows = _forward(x, weights, index, Projection(*rest[:5]), Projection(*rest[5:10]), gate, wanted)
         ctx.save_for_backward(x if wanted.needs_x else None, weights, *kept, *(rows or index), *rest[:10])
         ctx.settings = gate, wanted

@@ -13,7 +13,7 @@ from moekit.steps import Rows
 from moekit_gemm.counters import offsets_of
 from moekit_gemm.gates import Gate, as_gate
 
-Activation = Callable[[Tensor], Tensor]
+Activation = Gate | Callable[[Tensor], Tensor]
 Norm = Callable[[Tensor, Tensor], Tensor]
 Adapters = tuple[LoRA | None, LoRA | None]
 
@@ -25,7 +25,7 @@ def experts(
     ids: Tensor,
     weights: Tensor,
     *,
-    gate: str | Gate | Activation = "swiglu",
+    gate: str | Activation = "swiglu",
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -63,7 +63,7 @@ def sorted_experts(
     *,
     counts: Tensor | None = None,
     weights: Tensor | None = None,
-    gate: str | Gate | Activation = "swiglu",
+    gate: str | Activation = "swiglu",
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -134,7 +134,7 @@ def _projections(
     return projection("gate_up", x, gate_up, first_bias, lora[0]), projection("down", x, down, bias, lora[1])
 
 
-def _gate(gate: str | Gate | Activation, interleaved: bool) -> Activation:
+def _gate(gate: str | Activation, interleaved: bool) -> Activation:
     if isinstance(gate, Gate) or not callable(gate):
         return as_gate(as_gate(gate)._replace(interleaved=True) if interleaved else gate)
     if interleaved:

@@ -167,7 +167,8 @@ def _through_gate(
     wanted: Wanted,
 ) -> tuple[Any, ...]:
     """`dh`, the weights' gradient, what the bias adds to that in each row, and the second projection's gradients."""
-    offsets, tokens, dh, weighted, dweights, by_bias = rows.offsets, rows.tokens, None, h, None, None
+    offsets, tokens, dh, dweights, by_bias = rows.offsets, rows.tokens, None, None, None
+    weighted: Tensor | None = h  # as it is if no gradient passes through the gate
     narrow = None if p.b is None else products.multiply(dy, p.b, offsets, tokens)
     if wanted.needs_h:
         due, terms = (wanted.needs_dh, wanted.needs_activation, wanted.weights), Terms(None, narrow, p.a)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from moekit._runtime import FLOATS, check
 from moekit.projection import Projection
 from moekit.steps import Rows, by_token
-from moekit_gemm import grouped_mm
+from moekit_gemm import Gate, grouped_mm
 from moekit_permute import expand_to_fused
 from moekit_reduce import reduce_fused
 from moekit_routing import plan
@@ -22,7 +22,7 @@ def run(
     index: Any,
     first: Projection,
     second: Projection,
-    gate: Callable[[Tensor], Tensor],
+    gate: Gate | Callable[[Tensor], Tensor],
     norm: Callable[[Tensor, Tensor], Tensor] | None,
 ) -> Tensor:
     """As `fused.infer`, and differentiable. A row of no expert's passes for a row of zeros of some expert's."""

@@ -26,14 +26,11 @@ def suite(settings: Settings) -> Iterator[Table]:
 
 
 def variants(settings: Settings, shape: Shape) -> dict[str, dict[str, Any]]:
-    """Arguments for the layer. "relu2" is half as wide again, so that all make as many multiplications."""
+    """Arguments for the layer. Without an up half, "relu2" makes two thirds as many multiplications."""
     T, H, I, E, K = shape
     weights, ids = settings.choices(T, E, K)
-
-    def matrices(first: int, second: int) -> dict[str, Tensor]:
-        return {"gate_up": settings.expert_weights(E, first, H), "down": settings.expert_weights(E, H, second)}
-
-    plain = {"x": settings.randn(T, H), "ids": ids, "weights": weights, **matrices(2 * I, I)}
+    gate_up, down = settings.expert_weights(E, 2 * I, H), settings.expert_weights(E, H, I)
+    plain = {"x": settings.randn(T, H), "gate_up": gate_up, "down": down, "ids": ids, "weights": weights}
     biases = {"gate_up_bias": settings.randn(E, 2 * I), "down_bias": settings.randn(E, H)}
     changes: dict[str, dict[str, Any]] = {
         "swiglu": {},
@@ -41,7 +38,7 @@ def variants(settings: Settings, shape: Shape) -> dict[str, dict[str, Any]]:
         "clamped after": {"gate": Gate(clamp=7.0, clamp_after=True)},
         "geglu": {"gate": "geglu"},
         "geglu_tanh": {"gate": "geglu_tanh"},
-        "relu2": {"gate": "relu2", **matrices(3 * I // 2, 3 * I // 2)},
+        "relu2": {"gate": "relu2", "gate_up": settings.expert_weights(E, I, H)},
         "interleaved": {"interleaved": True},
         "biases": biases,
         "gpt-oss": {"gate": _CLAMPED, "interleaved": True, **biases},

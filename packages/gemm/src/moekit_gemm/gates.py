@@ -64,7 +64,7 @@ class Gate(NamedTuple):
 GATES = {"swiglu": Gate(), "geglu": Gate("gelu"), "geglu_tanh": Gate("gelu_tanh"), "relu2": Gate("relu2")}
 
 
-def as_gate(gate: str | Gate) -> Gate:
+def as_gate(gate: object) -> Gate:
     """The argument `gate`, checked."""
     if isinstance(gate, str) and gate in GATES:
         return GATES[gate]

@@ -17,9 +17,9 @@ def run(job: Job, card: Target) -> Tensor | None:
     tile_width = tiles.N // 2 if job.gated else tiles.N
     across = cdiv(job.width, tile_width)
     programs = count_programs(job, tiles, job.tiles_down(tiles.M) * across, card)
-    args = (
+    args: tuple[object, ...] = (
         matrix(x),
-        weights(job.b, job.terms.bias, job.up),
+        matrix(job.b) if job.over_rows else weights(job.b, job.terms.bias, job.up),
         matrix(job.out),
         gather and gather.slots,
         job.slot_count,

@@ -49,8 +49,9 @@ def gate_gradient(
         dweight = gate_gradient(left, unit, weight, out, h, dh, m, present, first, width, GATE)
         return dweight + gate_gradient(right, unit, weight, out, h, dh, m, present, first + left.shape[1], width, GATE)
     else:
+        PARTS: tl.constexpr = GATE.parts
         kept: tl.tuple = ()
-        for part in tl.static_range(GATE.parts):
+        for part in tl.static_range(PARTS):
             at, inside = _part_of_h(part, m, present, first, width, da.shape[1], GATE)
             kept += (tl.load(h + at, inside, other=0).to(tl.float32),)
         d = da * unit

@@ -21,13 +21,15 @@ def matrix(tensor: Tensor | None) -> _Matrix | None:
 
 class _Weights(NamedTuple):
     data: Tensor
-    strides: tuple[int, ...]
+    expert_stride: int  # Triton loses a stride of 1 from a tuple that is nested here
+    in_stride: int
+    out_stride: int
     bias: Tensor | None
     up: Tensor | None
 
 
 def weights(w: Tensor | None, bias: Tensor | None = None, up: Tensor | None = None) -> _Weights | None:
-    return None if w is None else _Weights(w, w.stride(), bias, up)
+    return None if w is None else _Weights(w, w.stride(0), w.stride(1), w.stride(2), bias, up)
 
 
 def precision(x: Tensor) -> str:
@@ -79,14 +81,14 @@ def multiply_rows(
             total += tl.load(w.bias + expert * width * (total.shape[1] // WIDTH) + n, inside, other=0)[None, :]
     a = pointers(x.data, token, k, x.strides)
     if w.up is None:
-        b = pointers(w.data + expert * w.strides[0], k, n, w.strides[1:])
+        data = w.data
     else:
-        halves = tl.where(j < WIDTH, w.data, w.up)[None, :]
-        b = pointers(halves + expert * w.strides[0], k, first + j % WIDTH, w.strides[1:])
+        data, n = tl.where(j < WIDTH, w.data, w.up)[None, :], first + j % WIDTH
+    b = pointers(data + expert * w.expert_stride, k, n, (w.in_stride, w.out_stride))
     for done in range(0, tl.where(exists, inner, 0), DEPTH):
         left = tl.load(a, (token >= 0)[:, None] & (k < inner - done)[None, :], other=0)
         right = tl.load(b, (k < inner - done)[:, None] & inside[None, :], other=0)
         total = tl.dot(left, right, total, input_precision=PRECISION)
         a += DEPTH * tl.cast(x.strides[1], tl.int64)
-        b += DEPTH * tl.cast(w.strides[1], tl.int64)
+        b += DEPTH * tl.cast(w.in_stride, tl.int64)
     return total

@@ -32,7 +32,7 @@ def choose_tiles(job: Job, card: Target) -> Tiles:
     stages = 2 if card.arch.startswith("gfx") else 3
     if is_narrow(job) and job.x.itemsize == 2 and _has_wide_loads(job.x):
         N = max(next_power_of_2(job.width), 16)
-        return Tiles(128, N, 64, 4, stages) if job.over_rows else Tiles(64, N, 128, 4, stages)
+        return Tiles(128, N, 64, 4, stages) if job.over_rows else Tiles(128, N, 64, 4, stages + 1)
     if job.x.itemsize == 4 or job.width % 16 or not _has_wide_loads(job.x, job.b, job.out, job.up, *job.terms[1:]):
         shallow = job.x.itemsize == 4 and card.arch not in ("sm_86", "sm_89")  # where ptxas spills at that depth
         return Tiles(64, 64, 16 if shallow else 32, 4, stages)
