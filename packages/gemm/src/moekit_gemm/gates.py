@@ -22,6 +22,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
 }
 
 
+def _count_parts(activation: str) -> int:
+    return 1 if activation == "relu2" else 2
+
+
+count_parts = triton.constexpr_function(_count_parts)  # in Triton 3.9, a kernel sees a record's fields alone
+
+
 class Gate(NamedTuple):
     """`activation(min(gate, clamp)) * (clip(up, -clamp, clamp) + beta)`. Call it on `h` [..., 2I] to get that.
 
@@ -44,7 +51,7 @@ class Gate(NamedTuple):
     @property
     def parts(self) -> int:
         """Columns of `h` to each of the result."""
-        return 1 if self.activation == "relu2" else 2
+        return _count_parts(self.activation)
 
     def __call__(self, h: Tensor) -> Tensor:
         activate = _ACTIVATIONS[self.activation]

@@ -28,10 +28,12 @@ def run(job: Job, card: Target) -> Tensor | None:
         *job.groups,
     )
     constants = {"TOP_K": gather.top_k if gather else 1, "PRECISION": precision(x), **tiles._asdict()}
+    if x.itemsize == 4 and card.arch.startswith("sm_"):
+        constants["maxnreg"] = 255  # with no stated limit, ptxas spills a few registers to fit one more block
     if job.over_rows:
         launch(weights_kernel, programs, x.device, *args, **constants)
         return None
-    more, dweights, lanes = job.terms.x, job.new_dweights(across), search_lanes(job, tiles, programs, card)
+    more, dweights, lanes = job.terms.x, job.new_dweights(across), search_lanes(job, tiles)
     args += (matrix(more), weights(job.terms.w), None if more is None else more.shape[1])
     args += (job.h, job.dh, job.weights, dweights)
     launch(rows_kernel, programs, x.device, *args, GATE=job.gate, WIDTH=tile_width, LANES=lanes, **constants)

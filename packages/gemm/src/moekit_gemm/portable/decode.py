@@ -12,7 +12,7 @@ from torch import Tensor
 from .._launch import launch, launches_overlap, start_next_kernel, wait_for_inputs
 from .._replay import empty
 from .._runtime import Target, cdiv, next_power_of_2
-from ..gates import Gate
+from ..gates import Gate, count_parts
 from .epilogues import finish
 from .mainloop import matrix, multiply_rows, precision, weights
 from .tiles import decode_tiles
@@ -46,7 +46,7 @@ def _decode_kernel(
         wait_for_inputs()
     # So the second product starts once all but the first are done, and can use `ids` and `row_of_slot` at once.
     start_next_kernel()
-    WIDTH: tl.constexpr = N if GATE is None else N // GATE.parts
+    WIDTH: tl.constexpr = N if GATE is None else N // count_parts(GATE.activation)
     across, by_slot = tl.cdiv(width, WIDTH), tokens * TOP_K < experts
     own, first = tl.program_id(0) // across, tl.program_id(0) % across * WIDTH
     token, choice = tl.arange(0, M), tl.arange(0, CHOICES)[None, :]

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..gates import activate, differentiate, gate_and_up
+from ..gates import activate, count_parts, differentiate, gate_and_up
 from .mainloop import in_h, pointers
 
 
@@ -20,7 +20,7 @@ def finish(
 ) -> None:
     """Store `total`, or its activation, at those rows `m` that are `present`, and at the columns from `first` on."""
     if GATE is not None:
-        parts = _halves(total) if GATE.parts == 2 else (total,)
+        parts = _halves(total) if count_parts(GATE.activation) == 2 else (total,)
         _store_h(h, parts, m, present, first, width, GATE)
         total = activate(parts, GATE, _sigmoid)
     _store(out, total, m, present, first, width)
@@ -49,9 +49,8 @@ def gate_gradient(
         dweight = gate_gradient(left, unit, weight, out, h, dh, m, present, first, width, GATE)
         return dweight + gate_gradient(right, unit, weight, out, h, dh, m, present, first + left.shape[1], width, GATE)
     else:
-        PARTS: tl.constexpr = GATE.parts
         kept: tl.tuple = ()
-        for part in tl.static_range(PARTS):
+        for part in tl.static_range(count_parts(GATE.activation)):
             at, inside = _part_of_h(part, m, present, first, width, da.shape[1], GATE)
             kept += (tl.load(h + at, inside, other=0).to(tl.float32),)
         d = da * unit
@@ -97,7 +96,7 @@ def _part_of_h(
     GATE: tl.constexpr,
 ) -> tl.tuple:
     n, inside = in_h(tl.arange(part * WIDTH, (part + 1) * WIDTH), first, width, WIDTH, GATE)
-    return pointers(0, m, n, (GATE.parts * width, 1)), present[:, None] & inside[None, :]
+    return pointers(0, m, n, (count_parts(GATE.activation) * width, 1)), present[:, None] & inside[None, :]
 
 
 @triton.jit

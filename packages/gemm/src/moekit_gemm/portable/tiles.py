@@ -34,8 +34,7 @@ def choose_tiles(job: Job, card: Target) -> Tiles:
         N = max(next_power_of_2(job.width), 16)
         return Tiles(128, N, 64, 4, stages) if job.over_rows else Tiles(128, N, 64, 4, stages + 1)
     if job.x.itemsize == 4 or job.width % 16 or not _has_wide_loads(job.x, job.b, job.out, job.up, *job.terms[1:]):
-        shallow = job.x.itemsize == 4 and card.arch not in ("sm_86", "sm_89")  # where ptxas spills at that depth
-        return Tiles(64, 64, 16 if shallow else 32, 4, stages)
+        return Tiles(64, 64, 64 // job.x.itemsize, 4, stages)
     N = 128 if job.weights is None else 64
     if is_thin(job):  # memory is 3% faster in runs of 256 bytes than of 128
         return Tiles(32, N, 128, 4, stages)
@@ -55,9 +54,9 @@ def count_programs(job: Job, tiles: Tiles, count: int, card: Target) -> int:
     return min(count, card.multiprocessors * max(cdiv(count, card.multiprocessors * 4), 8))
 
 
-def search_lanes(job: Job, tiles: Tiles, programs: int, card: Target) -> int:
+def search_lanes(job: Job, tiles: Tiles) -> int:
     """A program that takes many tiles moves few experts at a time, and one warp's search needs no barriers."""
-    if programs <= card.multiprocessors and tiles.M == 128:
+    if tiles.N == 256:
         return 32
     return 128 if len(job.offsets) < 512 else 512
 
