@@ -15,7 +15,6 @@ PAGES = {
 }
 MARKS = {
     "docs/transformers.md": pytest.mark.slow,
-    "docs/training.md": pytest.mark.xfail(raises=NameError, reason="its distributed samples import nothing"),
 }
 
 FENCE = re.compile(r"^ *```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?) *```$", re.MULTILINE)

@@ -109,7 +109,7 @@ def test_what_only_looks_alike_is_told_apart(device, family):
 
 
 def test_selective_checkpointing_sees_no_recipe_or_rehearsal(device, monkeypatch):
-    monkeypatch.setattr(moekit.steps, "_rehearsed", set())
+    monkeypatch.setattr(moekit.fused, "_rehearsed", set())
     x, gate_up, down = (randn(*shape, device=device).requires_grad_() for shape in [(21, 64), (3, 64, 64), (3, 64, 32)])
     inputs = x, gate_up, down, torch.randint(3, (21, 2), device=device), randn(21, 2, device=device)
     inputs[-1].requires_grad_()
@@ -140,7 +140,7 @@ def test_a_tensor_without_memory_is_refused(device):
 @pytest.mark.gpu
 def test_a_first_step_compiles_in_its_rehearsal(device, family, monkeypatch):
     rehearsed, compile_ = [], triton.JITFunction._do_compile
-    monkeypatch.setattr(moekit.steps, "_rehearsed", set())
+    monkeypatch.setattr(moekit.fused, "_rehearsed", set())
     monkeypatch.setattr(
         triton.JITFunction, "_do_compile", lambda *args: rehearsed.append(rehearsing.get()) or compile_(*args)
     )

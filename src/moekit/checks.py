@@ -24,6 +24,8 @@ def check_layer(
     check("x", x, (*x.shape[:-1], H))
     width = "any" if gate is None else gate.parts * I if first.up is None else I
     check("gate_up", first.weight, (E, width, H), *like_x)
+    if first.up is not None:
+        check("the up half of gate_up", first.up, first.weight.shape, *like_x)
     for name, part in ("gate_up_bias", first), ("down_bias", second):
         if part.bias is not None:
             check(name, part.bias, (E, part.width), *like_x)

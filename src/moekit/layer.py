@@ -85,7 +85,7 @@ def sorted_experts(
     if isinstance(gate_up, tuple | list):
         if len(gate_up) != 2 or (isinstance(gate, Gate) and (gate.interleaved or gate.parts != 2)):
             raise ValueError(f"a tuple gate_up must hold two halves for a gate that takes them whole, got {gate}")
-        gate_up, up = _same_strides(*_autocast(rows, *gate_up)[1:])
+        _, gate_up, up = _autocast(rows, *gate_up)
     rows, gate_up, down = _autocast(rows, gate_up, down)
     if up is not None and lora and lora[0] is not None:
         raise ValueError("a LoRA for gate_up needs it as one tensor, got a pair")
@@ -140,12 +140,6 @@ def _gate(gate: str | Activation, interleaved: bool) -> Activation:
     if interleaved:
         raise ValueError("interleaved must be False when gate is a function, which gets the columns as they are")
     return gate
-
-
-def _same_strides(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    check("the gate half of gate_up", gate)
-    check("the up half of gate_up", up, gate.shape, [gate.dtype], gate.device)
-    return (gate, up) if gate.stride() == up.stride() else (gate.contiguous(), up.contiguous())
 
 
 def _offsets(offsets: Tensor | None, counts: Tensor | None, down: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,13 +27,19 @@ def _count_parts(activation: str) -> int:
     return 1 if activation == "relu2" else 2
 
 
+def _clamp_passes_at_its_limit() -> bool:
+    """Whether `torch.clamp` has a gradient there, as it does in torch 2.11 and not in 2.16. Kernels do as it does."""
+    with torch.inference_mode(False), torch.enable_grad():
+        one = torch.ones((), device="cpu", requires_grad=True)
+        return bool(one.clamp(max=1).grad_fn(one))  # type: ignore[misc]
+
+
+_PASSES_AT_LIMIT = tl.constexpr(_clamp_passes_at_its_limit())
 count_parts = triton.constexpr_function(_count_parts)  # in Triton 3.9, a kernel sees a record's fields alone
 
 
 class Gate(NamedTuple):
     """`activation(min(gate, clamp)) * (clip(up, -clamp, clamp) + beta)`. Call it on `h` [..., 2I] to get that.
-
-    A gradient passes at exactly the clamp, and not beyond it.
 
     Attributes:
         activation: "silu", which is `g * sigmoid(alpha * g)`; "gelu"; or "gelu_tanh". Or "relu2", which is
@@ -134,20 +141,25 @@ def as_stored(parts: tl.tuple, G: tl.constexpr) -> tl.tuple:
 def _gated(gate: tl.tensor, up: tl.tensor, G: tl.constexpr, sigmoid: tl.constexpr) -> tl.tuple:
     """The activation, and its derivatives in `gate` and `up`. What a kernel does not use is compiled away."""
     if G.clamp is not None and not G.clamp_after:
-        over = gate > G.clamp
+        over = _beyond(gate, G.clamp)
         gate = tl.minimum(gate, G.clamp, _KEEP_NAN)
     share, slope = _share(gate, G, sigmoid)
     value, by_gate = gate * share, share + gate * slope
     if G.clamp is not None and G.clamp_after:
-        over = value > G.clamp
+        over = _beyond(value, G.clamp)
         value = tl.minimum(value, G.clamp, _KEEP_NAN)
     by_up = value
     if G.clamp is not None:
-        by_gate, by_up = tl.where(over, 0.0, by_gate), tl.where(tl.abs(up) > G.clamp, 0.0, value)
+        by_gate, by_up = tl.where(over, 0.0, by_gate), tl.where(_beyond(tl.abs(up), G.clamp), 0.0, value)
         up = tl.clamp(up, -G.clamp, G.clamp, _KEEP_NAN)
     if G.beta != 0:
         up += G.beta
     return value * up, by_gate * up, by_up
+
+
+@triton.jit
+def _beyond(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return x > LIMIT if _PASSES_AT_LIMIT else x >= LIMIT
 
 
 @triton.jit

@@ -31,7 +31,7 @@ class Job(NamedTuple):
     terms: Terms = Terms()
     gate: Gate | None = None
     h: Tensor | None = None
-    up: Tensor | None = None  # the up half of the weights, with the strides of `b`, if that is only the gate half
+    up: Tensor | None = None  # the up half, if `b` is only the gate half: both aligned, with the same strides
     dh: Tensor | None = None
     weights: Tensor | None = None  # makes this the gate's gradient
     wants_dweights: bool = False

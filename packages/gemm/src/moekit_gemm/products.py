@@ -4,6 +4,7 @@
 belong to no expert are never read, and unless asked for, not written.
 """
 
+import torch
 from torch import Tensor
 
 from . import hopper, portable, reference
@@ -47,8 +48,10 @@ def multiply_and_gate(
 ) -> tuple[Tensor, Tensor | None]:
     """`gate(h)` for `h = rows @ w[e] + terms`; and `h`, if asked to `keep` it and the gate has an up half.
 
-    `up`, if given, is that half of the weights, with the strides of `w`.
+    `up`, if given, is that half of the weights, and `w` the gate half alone.
     """
+    if up is not None and (up.stride() != w.stride() or (up.data_ptr() | w.data_ptr()) % 16):
+        w, up = (half.clone(memory_format=torch.contiguous_format) for half in (w, up))
     width = w.shape[2] // gate.parts if up is None else w.shape[2]
     a = _new_rows(x, gather, width)
     h = _new_rows(x, gather, 2 * width) if keep and gate.parts == 2 else None

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._launch import launch
-from .._runtime import Target, cdiv
+from .._runtime import Target, cdiv, next_power_of_2
 from ..job import Job
 from . import decode as decode
 from .kernels import rows_kernel, weights_kernel
@@ -34,7 +34,8 @@ def run(job: Job, card: Target) -> Tensor | None:
         launch(weights_kernel, programs, x.device, *args, **constants)
         return None
     more, dweights, lanes = job.terms.x, job.new_dweights(across), search_lanes(job, tiles)
-    args += (matrix(more), weights(job.terms.w), None if more is None else more.shape[1])
-    args += (job.h, job.dh, job.weights, dweights)
+    more_inner = 0 if more is None else more.shape[1]
+    args += (matrix(more), weights(job.terms.w), more_inner, job.h, job.dh, job.weights, dweights)
+    constants["MORE_DEPTH"] = min(tiles.DEPTH, max(next_power_of_2(more_inner), 16))
     launch(rows_kernel, programs, x.device, *args, GATE=job.gate, WIDTH=tile_width, LANES=lanes, **constants)
     return dweights

@@ -34,6 +34,7 @@ def rows_kernel(
     GATE: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
+    MORE_DEPTH: tl.constexpr,
     TOP_K: tl.constexpr,
     PRECISION: tl.constexpr,
     M: tl.constexpr,
@@ -55,7 +56,7 @@ def rows_kernel(
         if more_x is not None:
             row = tl.where(m < tile.m_end, m, -1)
             total = multiply_rows(
-                total, more_x, row, more_w, e, first, width, more_inner, exists, WIDTH, FOLLOWS, DEPTH, PRECISION
+                total, more_x, row, more_w, e, first, width, more_inner, exists, WIDTH, FOLLOWS, MORE_DEPTH, PRECISION
             )
         if weights is None:
             finish(total, out, h, m, m < tile.m_end, first, width, GATE)

@@ -83,7 +83,7 @@ def multiply_rows(
     if w.up is None:
         data = w.data
     else:
-        data, n = tl.where(j < WIDTH, w.data, w.up)[None, :], first + j % WIDTH
+        data, n = tl.multiple_of(tl.where(j[None, :] < WIDTH, w.data, w.up), [16, 16]), first + j % WIDTH
     b = pointers(data + expert * w.expert_stride, k, n, (w.in_stride, w.out_stride))
     for done in range(0, tl.where(exists, inner, 0), DEPTH):
         left = tl.load(a, (token >= 0)[:, None] & (k < inner - done)[None, :], other=0)
