@@ -6,7 +6,6 @@ With a GPU, kernels run on it. Without one, the portable kernels run in Triton's
 On a GPU, MOEKIT_TARGET=ARCH runs the tests with that architecture's tiles.
 """
 
-import importlib
 import os
 
 import hypothesis
@@ -38,15 +37,6 @@ def pytest_configure(config):
         from testing import interpreter
 
         interpreter.repair()
-    elif os.environ.get("MOEKIT_TARGET"):
-        for package in "moekit", "moekit_routing", "moekit_permute", "moekit_gemm", "moekit_reduce":
-            keep_references(importlib.import_module(f"{package}._runtime"))
-
-
-def keep_references(runtime):
-    """A named architecture sends CPU tensors to the kernels too, and beside a GPU no interpreter is there for them."""
-    target = runtime._target
-    runtime._target = lambda device, override: target(device, "" if device.type == "cpu" else override)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -95,6 +85,7 @@ def binaries(request, monkeypatch):
 
     arch = request.config.getoption("--compile-for")
     monkeypatch.setenv("MOEKIT_TARGET", arch)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     torch.use_deterministic_algorithms(False)  # leaves full-size buffers untouched, so they cost no memory
     with compiler.compile_only(arch) as made:
         yield made

@@ -119,9 +119,9 @@ def test_frozen_weights_beside_factors_get_no_full_gradient(adapted, device, mon
 
 
 def test_a_bias_gradient_is_summed_in_fp32(device):
-    inputs = draw(1024, 16, 16, 1, 1, device, biases=True)
+    inputs = draw(300, 16, 16, 1, 1, device, biases=True)
     inputs["weights"].fill_(1)
-    assert (step(experts, inputs, torch.ones_like(inputs["x"]), ["down_bias"])[1] == 1024).all()
+    assert (step(experts, inputs, torch.ones_like(inputs["x"]), ["down_bias"])[1] == 300).all()  # bf16 stops at 256
 
 
 @pytest.mark.parametrize("gate", ["swiglu", swiglu], ids=["fused", "function"])

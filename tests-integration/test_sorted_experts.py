@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import moekit
-from testing.layer import compare, dense, draw, floats, step, swiglu, with_factors
+from testing.layer import compare, dense, draw, step, swiglu, with_factors
 
 
 def case(counts, H, I, device, before=0, after=0, scores=False, **options):
@@ -70,11 +70,9 @@ def test_few_rows_by_their_counts(counts, after, device):
 @pytest.mark.parametrize("layer", [fused, separate], ids=["fused", "separate"])
 def test_corrupt_offsets_stay_inside_the_rows(layer, device, family):
     inputs = case([30, 30, 30], 64, 64, device, scores=True, biases=True)
-    inputs["offsets"] = torch.tensor([2**40, -5, 60, 2**31], device=device)
-    dy = torch.randn_like(inputs["x"])
-    want = step(layer, inputs | {"offsets": torch.tensor([0, 0, 60, 90], device=device)}, dy)
-    got = dict(zip(["out", *floats(inputs)], zip(step(layer, inputs, dy), want, strict=True), strict=True))
-    assert not got["down"][0][0].any() and got["out"][0].shape == (90, 64)
+    compare(inputs | {"offsets": torch.tensor([-(2**40), -5, 60, 2**40], device=device)}, layer=layer, oracle=oracle)
+    inputs["offsets"] = torch.tensor([2**40, -5, 60, 2**31], device=device)  # descending: only memory is promised
+    assert not step(layer, inputs, torch.randn_like(inputs["x"]), ["down"])[1][0].any()
 
 
 @pytest.mark.gpu

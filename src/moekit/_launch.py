@@ -20,6 +20,7 @@ from triton.runtime import driver
 
 from ._replay import current, rehearsing
 from ._runtime import on_stream
+from ._versions import descriptor_encoder
 
 
 @triton.jit
@@ -141,8 +142,7 @@ def _spelled_out(descriptors: tuple[Any, ...], encodings: list[dict[str, Any]]) 
         if d is None:
             yield None
         else:
-            how, utils = next(remaining), driver.active.utils
-            encode = getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor  # renamed in 3.7
+            how, encode = next(remaining), descriptor_encoder(driver.active.utils)
             element = how["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[how["elem_type"]]
             settings = how["swizzle"], *element, how["block_size"], d.shape, d.strides, 0
             yield from (functools.partial(encode, d.base, *settings), *d.shape, *d.strides)

@@ -43,7 +43,8 @@ def target(device: torch.device) -> Target:
     """The target for tensors on `device`.
 
     The environment variable MOEKIT_TARGET overrides it with a family, an architecture, or both, as in
-    "sm_90,portable". Naming an architecture sends CPU tensors to the kernels too, to be interpreted or only compiled.
+    "sm_90,portable". In Triton's interpreter or without a GPU, naming an architecture sends CPU tensors to the kernels
+    too, to be interpreted or only compiled.
     """
     return _target(device, getenv("MOEKIT_TARGET", ""))
 
@@ -68,7 +69,7 @@ def _target(device: torch.device, override: str) -> Target:
     named = words - {"hopper", "portable"}
     if len(named) > 1 or not named <= ARCHITECTURES.keys():
         raise ValueError(f"MOEKIT_TARGET takes 'hopper' or 'portable', and one of {[*ARCHITECTURES]}, got {override!r}")
-    if named:
+    if named and (device.type != "cpu" or getenv("TRITON_INTERPRET") or not torch.cuda.is_available()):
         (arch,) = named
         shared_memory, multiprocessors = ARCHITECTURES[arch]
     elif device.type == "cuda":

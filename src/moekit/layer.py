@@ -95,7 +95,7 @@ def sorted_experts(
     offsets, own = _offsets(offsets, counts, down), None
     if weights is not None:
         check("weights", weights, rows.shape[:1], FLOATS, rows.device)
-        own = torch.arange(rows.shape[0], device=rows.device, dtype=torch.int32)[:, None]
+        own = torch.arange(rows.shape[0], device=rows.device)[:, None]
         own, weights = own.where((offsets[0] <= own) & (own < offsets[-1]), -1), weights[:, None]
     return _run(rows, weights, Rows(offsets, None, own), first._replace(up=up), second, gate, norm)
 

@@ -8,12 +8,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from ._versions import clamp_passes_at_its_limit
+
+_PASSES_AT_LIMIT = tl.constexpr(clamp_passes_at_its_limit())
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "silu": lambda g, alpha: F.silu(g) if alpha == 1 else g * (alpha * g).sigmoid(),
@@ -27,14 +29,6 @@ def _count_parts(activation: str) -> int:
     return 1 if activation == "relu2" else 2
 
 
-def _clamp_passes_at_its_limit() -> bool:
-    """Whether `torch.clamp` has a gradient there, as it does in torch 2.11 and not in 2.16. Kernels do as it does."""
-    with torch.inference_mode(False), torch.enable_grad():
-        one = torch.ones((), device="cpu", requires_grad=True)
-        return bool(one.clamp(max=1).grad_fn(one))  # type: ignore[misc]
-
-
-_PASSES_AT_LIMIT = tl.constexpr(_clamp_passes_at_its_limit())
 count_parts = triton.constexpr_function(_count_parts)  # in Triton 3.9, a kernel sees a record's fields alone
 
 

@@ -47,7 +47,7 @@ def run(job: Job) -> Tensor | None:
 
 
 def _gate_gradient(job: Job, da: Tensor, gate: Gate, h: Tensor, weights: Tensor) -> Tensor | None:
-    start, end = job.offsets[[0, -1]].clamp(0, len(da)).tolist()
+    start, end = job.offsets[[0, -1]].long().clamp(0, len(da)).tolist()
     slots = (job.gather.slots if job.gather else torch.arange(len(da), device=da.device))[start:end]
     weight = torch.zeros_like(da[:, :1])
     weight[start:end] = weights[slots, None]

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from .dialect import reinterpret, tma_load, tma_store
+from .._versions import reinterpret, tma_load, tma_store
 
 BLOCK = gl.constexpr(64)
 BLOCK_BYTES = gl.constexpr(8192)

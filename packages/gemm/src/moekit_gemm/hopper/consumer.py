@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from .._versions import reinterpret
 from .blocks import BLOCK, SWIZZLED
 from .board import posted_tile
-from .dialect import reinterpret
 from .epilogues import finish
 from .product import all_steps, has_third_row, in_b, is_narrow
 from .ring import B_BLOCKS, STAGES, a_block, place_of, release, wait_full

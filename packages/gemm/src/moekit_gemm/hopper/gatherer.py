@@ -7,10 +7,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from .._versions import async_load
 from ..gather import existing, read_slots, tokens_of
 from .blocks import BLOCK
 from .board import posted_tile
-from .dialect import async_load
 from .product import has_third_row, steps
 from .ring import A_BLOCKS, a_block, wait_empty
 
