@@ -150,6 +150,13 @@ def test_a_gradient_that_autograd_knows_to_be_zero(device):
     assert not any(grad.any() for grad in grads)
 
 
+def test_a_second_derivative_is_refused():
+    inputs = draw(5, 8, 6, 3, 2, "cpu")
+    x = inputs["x"].requires_grad_()
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad((moekit.experts(**inputs) + x * x).sum(), x, create_graph=True)
+
+
 def test_backward_keeps_only_the_gates_input_and_the_plan(device):
     inputs, saved = draw(40, 64, 32, 3, 2, device), []
     given_ = {t.requires_grad_(t.is_floating_point()).data_ptr() for t in inputs.values()}

@@ -118,10 +118,13 @@ def test_frozen_weights_beside_factors_get_no_full_gradient(adapted, device, mon
     assert {min(shape[1:]) for shape in shapes} == {16}
 
 
-def test_a_bias_gradient_is_summed_in_fp32(device):
+@pytest.mark.parametrize("gate", ["swiglu", swiglu], ids=["fused", "function"])
+def test_a_bias_gradient_is_summed_in_fp32(gate, device):
     inputs = draw(300, 16, 16, 1, 1, device, biases=True)
     inputs["weights"].fill_(1)
-    assert (step(experts, inputs, torch.ones_like(inputs["x"]), ["down_bias"])[1] == 300).all()  # bf16 stops at 256
+    assert (
+        step(partial(experts, gate=gate), inputs, torch.ones_like(inputs["x"]), ["down_bias"])[1] == 300
+    ).all()  # bf16 stops at 256
 
 
 @pytest.mark.parametrize("gate", ["swiglu", swiglu], ids=["fused", "function"])

@@ -156,6 +156,12 @@ def test_no_tokens_give_what_the_reference_does_and_zero_gradients(name, device,
     assert not any(t.any() for t in got if t.is_floating_point())
 
 
+@pytest.mark.parametrize("name", ["top_k", "reduce_fused", "expand_to_fused", "scatter"])
+def test_a_second_derivative_is_refused(name, device):
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        results(ALL[name], arguments(ALL[name], batch(5, device)), create_graph=True)
+
+
 class WithoutRecipes(TorchDispatchMode):
     """Ops follow no recipe under a dispatch mode. A recipe's buffers would not start as NaN."""
 

@@ -159,6 +159,26 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuses `create_graph`. torch's `once_differentiable` lets it pass, and may then leave terms out in silence."""
+
+    @functools.wraps(backward)
+    def run(ctx: Any, *gradients: Any) -> Any:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise NotImplementedError("this op of moekit's has no second derivative, so create_graph must be False")
+        return backward(ctx, *gradients)
+
+    return run
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """Cast as for a linear layer. Anything but a tensor of floats is left for the checks to find."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    casts = [getattr(t, "dtype", None) in FLOATS and torch.is_autocast_enabled(t.device.type) for t in tensors]
+    return tuple(t.to(torch.get_autocast_dtype(t.device.type)) if c else t for t, c in zip(tensors, casts, strict=True))
+
+
 # Triton's own versions of these two are callable from kernels, which makes them ten times slower on the host.
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)

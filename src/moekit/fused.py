@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 
 from moekit import steps
 from moekit._launch import rehearse
 from moekit._replay import replayed
+from moekit._runtime import first_order
 from moekit._trace import traceable
 from moekit.checks import check_layer
 from moekit.projection import Projection
@@ -55,7 +55,7 @@ class _Experts(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> Any:
         saved = list(ctx.saved_tensors)
         if not is_compiling():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moekit import fused, unfused
-from moekit._runtime import FLOATS, INDICES, check, needs_grad
+from moekit._runtime import FLOATS, INDICES, autocast, check, needs_grad
 from moekit.checks import check_layer
 from moekit.projection import LoRA, Projection, projection
 from moekit.steps import Rows
@@ -50,7 +50,8 @@ def experts(
         lora: a `LoRA` or None for each of `gate_up` and `down`. They are applied beside the weights, never merged.
         norm: `norm(rows, their ids)` runs on the experts' outputs before the weights. The gate is then not fused.
     """
-    x, gate_up, down = _autocast(x, gate_up, down)
+    check("x", x, dtypes=FLOATS)
+    x, gate_up, down = autocast(x, gate_up, down)
     first, second = _projections(x, gate_up, down, gate_up_bias, down_bias, lora)
     return _run(x, weights, ids, first, second, _gate(gate, interleaved), norm)
 
@@ -85,13 +86,13 @@ def sorted_experts(
     if isinstance(gate_up, tuple | list):
         if len(gate_up) != 2 or (isinstance(gate, Gate) and (gate.interleaved or gate.parts != 2)):
             raise ValueError(f"a tuple gate_up must hold two halves for a gate that takes them whole, got {gate}")
-        _, gate_up, up = _autocast(rows, *gate_up)
-    rows, gate_up, down = _autocast(rows, gate_up, down)
+        gate_up, up = gate_up
+    check("down", down, ("E", "H", "I"))
+    check("rows", rows, ("R", down.shape[1]), FLOATS)
+    rows, weight, up, down = autocast(rows, gate_up, up, down)
     if up is not None and lora and lora[0] is not None:
         raise ValueError("a LoRA for gate_up needs it as one tensor, got a pair")
-    first, second = _projections(rows, gate_up, down, gate_up_bias, down_bias, lora)
-    check("rows", rows, ("R", "H"))
-    check("down", down, ("E", "H", "I"))
+    first, second = _projections(rows, weight, down, gate_up_bias, down_bias, lora)
     offsets, own = _offsets(offsets, counts, down), None
     if weights is not None:
         check("weights", weights, rows.shape[:1], FLOATS, rows.device)
@@ -114,14 +115,6 @@ def _run(
         return unfused.run(x, weights, index, first, second, gate, norm)
     run = fused.train if needs_grad(x, weights, *first, *second) else fused.infer
     return run(x, weights, index, first, second, gate)
-
-
-def _autocast(x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    check("x", x, dtypes=FLOATS)
-    if not torch.is_autocast_enabled(x.device.type):
-        return x, *others
-    dtype = torch.get_autocast_dtype(x.device.type)
-    return tuple(t.to(dtype) if getattr(t, "dtype", None) in FLOATS else t for t in (x, *others))
 
 
 def _projections(

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from moekit import layer
+from moekit._runtime import autocast
 from moekit_permute import expand_to_fused
 from moekit_reduce import reduce_fused
 from moekit_routing import plan
@@ -40,8 +41,7 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, gate: layer.Activation, par
         if (placements := getattr(parameter, "placements", None)) != (Shard(0),):
             raise ValueError(f"{name} must be sharded by expert alone, got {placements}")
     group, E = parameters["down"].device_mesh.get_group(), len(parameters["down"])
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))  # before the rows travel
+    (x,) = autocast(x)  # before the rows travel
     counts, _, slot_of_row, row_of_slot = plan(ids, E)
     arrivals = torch.empty_like(counts)  # by sender, and then by expert of this rank
     dist.all_to_all_single(arrivals, counts, group=group)

@@ -40,6 +40,8 @@ def projection(name: str, x: Tensor, weight: Tensor, bias: Tensor | None, lora: 
         return Projection(weight, bias)
     if not isinstance(lora, LoRA):
         raise TypeError(f"the lora for {name} must be a LoRA or None, got {type(lora).__name__}")
+    if not isinstance(lora.scale, int | float):
+        raise TypeError(f"lora.scale for {name} must be a Python number, got {type(lora.scale).__name__}")
     check(name, weight, ("E", "out", "in"))
     E, outer, inner = weight.shape
     check(f"lora.a for {name}", lora.a, (E, "r", inner), FLOATS, x.device)

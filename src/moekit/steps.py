@@ -120,7 +120,7 @@ def backward(dy: Tensor, saved: list[Any], gate: Gate, wanted: Wanted) -> tuple[
         scale = (weights.view(-1) if rows.slot_of_row is None else _take(weights, rows.slot_of_row))[:, None].float()
         column = scale.to(dy.dtype).repeat(1, _COLUMNS) if wanted.second.bias else None
         late = (late * scale).to(dy.dtype) if wanted.second.b else None
-        h = h if wanted.needs_h else (h * scale).to(dy.dtype)
+        h = (h * scale).to(dy.dtype) if wanted.needs_activation and not wanted.needs_h else h
     dh, dweights, by_bias, dsecond = _through_gate(dy, h, weights, late, column, rows, second, gate, wanted)
     del h
     if by_bias is not None:
@@ -169,7 +169,8 @@ def _through_gate(
     """`dh`, the weights' gradient, what the bias adds to that in each row, and the second projection's gradients."""
     offsets, tokens, dh, dweights, by_bias = rows.offsets, rows.tokens, None, None, None
     weighted: Tensor | None = h  # as it is if no gradient passes through the gate
-    narrow = None if p.b is None else products.multiply(dy, p.b, offsets, tokens)
+    needs_narrow = p.b is not None and (wanted.needs_h or wanted.second.a)
+    narrow = products.multiply(dy, p.b, offsets, tokens) if needs_narrow else None
     if wanted.needs_h:
         due, terms = (wanted.needs_dh, wanted.needs_activation, wanted.weights), Terms(None, narrow, p.a)
         dh, weighted, dweights = products.gate_gradient(dy, p.weight, offsets, tokens, gate, h, weights, due, terms)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from moekit._runtime import FLOATS, check
 from moekit.projection import Projection
@@ -25,15 +24,13 @@ def run(
     gate: Gate | Callable[[Tensor], Tensor],
     norm: Callable[[Tensor, Tensor], Tensor] | None,
 ) -> Tensor:
-    """As `fused.infer`, and differentiable. A row of no expert's passes for a row of zeros of some expert's."""
+    """As `fused.infer`, and differentiable. The functions meet a row that no expert owns as a row of zeros."""
     E, _, I = second.weight.shape
     y, weights, index = by_token(x, weights, index)
     rows = index if isinstance(index, Rows) else Rows(*plan(index, E)[1:])
     if rows.slot_of_row is not None:
         y = expand_to_fused(y, rows.row_of_slot, rows.slot_of_row)
     count, offsets = y.shape[0], rows.offsets
-    expert = torch.searchsorted(offsets, torch.arange(count, device=x.device), right=True) - 1
-    owned, expert = ((expert >= 0) & (expert < E))[:, None], expert.clamp(0, E - 1)
 
     def project(y: Tensor, p: Projection) -> Tensor:
         out = grouped_mm(y, p.weight.mT, offsets)
@@ -41,13 +38,14 @@ def run(
             out = torch.cat([out, grouped_mm(y, p.up.mT, offsets)], 1)
         if p.a is not None:
             out = out + grouped_mm(grouped_mm(y, p.a.mT, offsets), p.b.mT, offsets)
-        return out if p.bias is None else out + F.embedding(expert, p.bias).where(owned, 0)
+        return out if p.bias is None else out + grouped_mm(y.new_ones(count, 1), p.bias[:, None], offsets)
 
     a = gate(project(y, first))
     check("the result of gate", a, (count, I), FLOATS, x.device)
     y = project(a.to(x.dtype), second)
     if norm is not None:
-        y = norm(y, expert)
+        expert = torch.searchsorted(offsets, torch.arange(count, device=x.device), right=True) - 1
+        y = norm(y, expert.clamp(0, E - 1))
         check("the result of norm", y, (count, x.shape[-1]), FLOATS, x.device)
-        y = y.where(owned, 0) if rows.row_of_slot is None else y
+        y = y.where(((expert >= 0) & (expert < E))[:, None], 0) if rows.row_of_slot is None else y
     return (y if rows.row_of_slot is None else reduce_fused(y, weights, rows.row_of_slot)).to(x.dtype).view(x.shape)

@@ -161,11 +161,29 @@ def test_the_gate_under_saved_tensor_hooks(device):
         compare(*operands([20, 9], 32, 32, device), gate="swiglu")
 
 
-def test_autocast_is_ignored_on_the_cpu():
-    x, w, offsets = operands([20, 9], 32, 32, "cpu", torch.float32)
-    with torch.autocast("cpu"):
-        got = grouped_mm(x, w, offsets), grouped_weight_grad(x, x, offsets)
+def test_autocast_casts_as_a_linear_layer_does(device):
+    x, w, offsets = operands([20, 9], 32, 32, device)
+    wide = x.float().requires_grad_()
+    with torch.autocast(device.type, torch.bfloat16):
+        got = grouped_mm(wide, w, offsets), grouped_weight_grad(x, wide, offsets)
     assert all(map(torch.equal, got, (grouped_mm(x, w, offsets), grouped_weight_grad(x, x, offsets))))
+    (dx,) = torch.autograd.grad(got[0], wide, x)
+    assert dx.dtype == torch.float32 and torch.equal(dx, grouped_mm(x, w.mT, offsets).float())
+
+
+@pytest.mark.parametrize("gate", ["swiglu", "relu2"])
+def test_second_derivative_through_a_gate(gate):
+    x, w, offsets = operands([20, 9], 16, 16, "cpu", torch.float32)
+
+    def second(function, x, w):
+        (dx,) = torch.autograd.grad(function(x.requires_grad_(), w.requires_grad_()).sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), w)[0]
+
+    def exact(x, w):
+        return oracle(x, w, offsets, gate=gate) if gate == "swiglu" else oracle(x, w, offsets).relu() ** 2
+
+    want = second(exact, x.double(), w.double())
+    assert_close(second(lambda x, w: grouped_mm(x, w, offsets, gate=gate), x, w), want, roundings=8)
 
 
 def test_forward_mode_is_refused(device):

@@ -53,7 +53,7 @@ def _gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool
 def differentiable_gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
     """As `backend.gmm`, with gradients for `a` and `b`."""
     offsets = _offsets(a, batch_sizes)
-    return ops.grouped_mm(a, _weights(a, b, batch_sizes, trans_b), offsets)
+    return ops.multiply(a, _weights(a, b, batch_sizes, trans_b), offsets)
 
 
 def _weights(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool) -> Tensor:

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from . import products, reference
 from ._replay import empty, replayed
-from ._runtime import FLOATS, INDICES, check, needs_grad
+from ._runtime import FLOATS, INDICES, autocast, check, needs_grad
 from ._trace import traceable
 from .gates import Gate, as_gate
 from .gather import Gather
@@ -22,17 +22,21 @@ def grouped_mm(
     """Multiply rows `offsets[e]` to `offsets[e + 1]` of `x` [R, in] by `w[e]`, for `w` [E, in, out]. Returns [R, out].
 
     `offsets` [E + 1] ascends and stays on the device. Rows outside every group give zeros. Sums are made in fp32 and
-    rounded once. Any strides will do, so weights stored as [E, out, in] are passed as `w.mT`.
+    rounded once. Any strides will do, so weights stored as [E, out, in] are passed as `w.mT`. Autocast applies.
 
     With `gather` [R], row r is `x[gather[r]]`, or zeros if `x` has no such row. With a `gate`, a `Gate` or the name
     of one, the result is that function of the product: for "swiglu", `silu(first half) * second half` [R, out / 2].
     """
-    gate = None if gate is None else as_gate(gate)
-    if not needs_grad(x, w):
-        return _multiply(x, w, offsets, gather, gate, False)[0]
-    if gate is not None and (gate.parts == 1 or is_compiling()):  # no `h` is kept; its gradient cannot be traced
-        return gate(_GroupedMM.apply(x, w, offsets, gather, None).float()).to(x.dtype)
-    return _GroupedMM.apply(x, w, offsets, gather, gate)
+    x, w = autocast(x, w)
+    if gate is None:
+        return multiply(x, w, offsets, gather)
+    gate = as_gate(gate)
+    check("w", w, ("E", "in", "out"))
+    if w.shape[2] % gate.parts:
+        raise ValueError(f"w must have an even number of columns for a gate, got {list(w.shape)}")
+    if needs_grad(x, w) and (gate.parts == 1 or is_compiling()):  # no `h` is kept; its gradient cannot be traced
+        return gate(multiply(x, w, offsets, gather).float()).to(x.dtype)
+    return multiply(x, w, offsets, gather, gate)
 
 
 def grouped_weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, *, gather: Tensor | None = None) -> Tensor:
@@ -40,7 +44,15 @@ def grouped_weight_grad(x: Tensor, dy: Tensor, offsets: Tensor, *, gather: Tenso
 
     `dy` is [R, out], and the other arguments are as for `grouped_mm`. A group with no rows gives zeros.
     """
+    x, dy = autocast(x, dy)
     return _weight_grad(x, dy, offsets, gather, transposed=False)
+
+
+def multiply(x: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None = None, gate: Gate | None = None) -> Tensor:
+    """`grouped_mm` without autocast."""
+    if needs_grad(x, w):
+        return _GroupedMM.apply(x, w, offsets, gather, gate)
+    return _multiply(x, w, offsets, gather, gate, False)[0]
 
 
 def check_rows(x: Tensor, offsets: Tensor, gather: Tensor | None) -> None:
@@ -67,8 +79,6 @@ def _multiply(
     check("w", w, ("E", x.shape[1], "out"), [x.dtype], x.device)
     if offsets.shape[0] != w.shape[0] + 1:
         raise ValueError(f"offsets must have E + 1 = {w.shape[0] + 1} entries, got {offsets.shape[0]}")
-    if gate is not None and w.shape[2] % gate.parts:
-        raise ValueError(f"w must have an even number of columns for a gate, got {list(w.shape)}")
     operands = x, w, offsets.contiguous(), _gather(gather)
     if gate is None:
         return products.multiply(*operands, zero_spare_rows=True), None
@@ -95,7 +105,7 @@ def _multiply_over_rows(x: Tensor, dy: Tensor, offsets: Tensor, gather: Tensor |
 
 
 def _input_grad(dy: Tensor, w: Tensor, offsets: Tensor, gather: Tensor | None, count: int) -> Tensor:
-    rows = grouped_mm(dy, w.mT, offsets)
+    rows = multiply(dy, w.mT, offsets)
     if gather is None:
         return rows
     # An embedding's backward sums the rows that share an index, in fp32 and in a fixed order.
@@ -122,7 +132,7 @@ class _GroupedMM(torch.autograd.Function):
         x, w, offsets, gather, h = ctx.saved_tensors
         if h is not None:
             again = torch.is_grad_enabled()  # a second derivative must know where `h` came from
-            h = grouped_mm(x, w, offsets, gather=gather) if again else h.detach().requires_grad_()
+            h = multiply(x, w, offsets, gather) if again else h.detach().requires_grad_()
             with torch.enable_grad():
                 (dy,) = torch.autograd.grad(ctx.gate(h.float()), h, dy.float(), create_graph=again)
         dx = _input_grad(dy, w, offsets, gather, ctx.count) if ctx.needs_input_grad[0] else None
@@ -141,5 +151,5 @@ class _WeightGrad(torch.autograd.Function):
     def backward(ctx: Any, w: Tensor) -> Any:
         x, dy, offsets, gather = ctx.saved_tensors
         dx = _input_grad(dy, w, offsets, gather, x.shape[0]) if ctx.needs_input_grad[0] else None
-        ddy = grouped_mm(x, w, offsets, gather=gather) if ctx.needs_input_grad[1] else None
+        ddy = multiply(x, w, offsets, gather) if ctx.needs_input_grad[1] else None
         return dx, ddy, None, None, None

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._layout import Layout, count_rows, locate
 from ._replay import empty, replayed
 from ._rows import SUMMABLE, check_slots, copy_rows, sum_rows, sum_rows_backward
-from ._runtime import FLOATS, INDICES, check, needs_grad
+from ._runtime import INDICES, autocast, check, first_order, needs_grad
 from ._trace import traceable
 
 COPYABLE = (*SUMMABLE, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8, torch.int8, *INDICES)
@@ -19,15 +18,15 @@ def to_experts(x: Tensor, layout: Layout) -> Tensor:
     """Every gather: tokens [T, H] to rows [L, H]."""
     check("indices", layout.indices, (x.shape[0] * layout.top_k,))
     L = count_rows(layout)
-    return expand(_autocast(x), *locate(layout, L, True), L)
+    return expand(autocast(x)[0], *locate(layout, L, True), L)
 
 
 def to_tokens(y: Tensor, weights: Tensor | None, layout: Layout) -> Tensor:
     """Every scatter: rows [L, H] to tokens [T, H]."""
     if weights is not None:
         check("weights", weights, layout.indices.shape, SUMMABLE, y.device)
-        weights = _autocast(weights).view(-1, layout.top_k)
-    y = _autocast(y)
+        weights = autocast(weights)[0].view(-1, layout.top_k)
+    (y,) = autocast(y)
     row_of_slot, owners = locate(layout, y.shape[0], needs_grad(y))
     if needs_grad(y, weights):
         return _Scatter.apply(y, weights, row_of_slot, owners)
@@ -40,12 +39,6 @@ def expand(x: Tensor, row_of_slot: Tensor, owners: Tensor | None, L: int) -> Ten
     if x.dtype not in SUMMABLE:
         raise TypeError(f"x must have 16 bits or more to require a gradient, got {x.dtype}")
     return _Expand.apply(x, row_of_slot, owners, L)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    casts = torch.is_autocast_enabled(kind) and tensor.dtype in FLOATS
-    return tensor.to(torch.get_autocast_dtype(kind)) if casts else tensor
 
 
 @traceable(lambda x, row_of_slot, owners, L: x.new_empty(L, x.shape[1]))
@@ -71,7 +64,7 @@ class _Expand(torch.autograd.Function):
         return _expand(x, row_of_slot, owners, L)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         return _scatter(dout, None, *ctx.saved_tensors), None, None, None
 
@@ -84,7 +77,7 @@ class _Scatter(torch.autograd.Function):
         return _scatter(y, weights, row_of_slot)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         row_of_slot, owners, weights, y = ctx.saved_tensors
         return *sum_rows_backward(dout, row_of_slot, owners, weights, y, ctx.L), None, None

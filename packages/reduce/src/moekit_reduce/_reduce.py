@@ -6,14 +6,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 from torch.nn import functional as F
 
 from ._launch import launch, wait_for_inputs
 from ._replay import empty, replayed
 from ._rows import SUMMABLE, at, check_slots, is_filled, owners_reference, strided, sum_rows, sum_rows_backward
-from ._runtime import FLOATS, INDICES, cdiv, check, has_kernels, needs_grad, overlaps
+from ._runtime import FLOATS, INDICES, cdiv, check, first_order, has_kernels, needs_grad, overlaps
 from ._trace import traceable
 
 
@@ -152,7 +151,7 @@ class _Reduce(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         row_of_slot, weights, y = ctx.saved_tensors
         owners = None if ctx.L is None else _find_owners(row_of_slot, ctx.L)

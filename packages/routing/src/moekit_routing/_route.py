@@ -4,13 +4,12 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.compiler import is_compiling
 
 from ._plan import fake_plan, plan_reference
 from ._replay import replayed
 from ._router import GroupScore, Router, Score, checked_router, top_k_reference
-from ._runtime import FLOATS, INDICES, check, check_int, has_kernels, needs_grad
+from ._runtime import FLOATS, INDICES, check, check_int, first_order, has_kernels, needs_grad
 from ._sort import Plan
 from ._top_k import route_forward, top_k_backward, top_k_forward
 from ._trace import traceable
@@ -85,7 +84,7 @@ class _Route(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dweights: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if dweights is None:
             return (None,) * 5
