@@ -59,7 +59,8 @@ def use_reference(experts: nn.Module) -> None:
 def train(name: str, steps: int, device: str, mesh: DeviceMesh | None) -> list[float]:
     rank, ranks = (0, 1) if mesh is None else (mesh.get_rank(), mesh.size())
     torch.manual_seed(0)  # the same weights and batches for both runs, on any number of ranks
-    model = Model(mesh if name == "moekit" else None).to(device)
+    with torch.device(device):
+        model = Model(mesh if name == "moekit" else None)
     experts = nn.ModuleList(block.moe.experts for block in model.blocks)
     if name == "reference":
         for each in experts:

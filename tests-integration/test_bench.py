@@ -90,6 +90,12 @@ def test_the_model_suite_switches_each_model_between_implementations(bench, monk
         assert float(note.split()[4]) < 2, note
 
 
+def test_the_gates_suite_compares_each_variant_with_swiglu(bench):
+    timed = rows(bench("gates"), suite="gates", op="training step", baseline="swiglu")
+    assert {"clamped", "geglu", "relu2", "gpt-oss"} < {row["implementation"] for row in timed}
+    assert [row["ratio"] for row in timed] == pytest.approx([row["time_us"] / timed[0]["time_us"] for row in timed])
+
+
 def test_the_lora_suite_times_peft_on_both_implementations(bench, monkeypatch):
     merges, baddbmm = [], torch.baddbmm
     monkeypatch.setattr(torch, "baddbmm", lambda *a, **k: merges.append(a) or baddbmm(*a, **k))
@@ -177,7 +183,7 @@ def test_chart_shows_each_ratio(bench, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("gem", "must be one of layer, decode"),
+        ("gem", "must be one of layer, "),
         ("--shape qwen", "qwen3-30b"),
         ("--shape 8,8,8,8", "must be T,H,I,E,K"),
         ("--shape 8,8,x,8,2", "positive integers, got 'x'"),

@@ -169,6 +169,37 @@ def test_generating_compiled_with_a_static_cache():
     assert hasattr(model, "_compiled_call") and torch.equal(got, model.double().generate(tokens, max_new_tokens=4))
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_generating_in_cuda_graphs(device):
+    torch.use_deterministic_algorithms(False)
+    model = tiny("qwen3_moe", experts_implementation="moekit").eval().to(device)
+    for name, parameter in model.named_parameters():
+        if "experts" in name:
+            nn.init.normal_(parameter, std=0.3)
+    tokens = torch.randint(3, 64, (2, 9), device=device)
+    torch.compiler.reset()
+    got = model.generate(tokens, max_new_tokens=8, min_new_tokens=8, cache_implementation="static")
+    model.set_experts_implementation("eager")
+    assert hasattr(model, "_compiled_call")
+    assert torch.equal(got, model.double().generate(tokens, max_new_tokens=8, min_new_tokens=8))
+
+
+def test_fp32_tokens_meet_bf16_experts():
+    layer = tiny("qwen3_moe", experts_implementation="moekit").model.layers[0].mlp.experts.bfloat16()
+    x, choice = torch.randn(6, H), (torch.randint(E, (6, K)), torch.rand(6, K))
+    assert torch.equal(layer(x, *choice), layer(x.bfloat16(), *choice).float())
+
+
+def test_enable_looks_inside_a_wrapper_and_sees_a_replaced_forward():
+    model = tiny("qwen3_moe")
+    model.model.layers[1].mlp.experts.forward = lambda x, *_: x
+    first, second = moekit.hf.enable(nn.Sequential(model)).values()
+    assert first == "fused" and second.startswith("not on moekit")
+    with pytest.raises(ValueError, match="Linear has no layer of transformers' experts"):
+        moekit.hf.enable(nn.Linear(2, 2))
+
+
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 def test_autocast_and_slots_of_other_ranks(name):
     layer = tiny(name, experts_implementation="moekit").model.layers[0].mlp.experts

@@ -58,7 +58,8 @@ def compare(name, device, backend, dtype, sizes):
 
 @pytest.mark.parametrize("name", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in list(CASES)[1:])])
 def test_on_the_kernels(name, device):
-    compare(name, device, "inductor" if device.type == "cuda" else "aot_eager", torch.bfloat16, (21, 90))
+    dtype = torch.float32 if name in ("function", "products") else torch.bfloat16  # where Inductor skips roundings
+    compare(name, device, "inductor" if device.type == "cuda" else "aot_eager", dtype, (21, 90))
 
 
 @pytest.mark.slow

@@ -78,6 +78,8 @@ class MoE(nn.Module):
         if not isinstance(bias, bool):
             raise TypeError(f"bias must be a bool, got {type(bias).__name__}")
         mesh = None if expert_parallel is None else parallel.as_mesh(expert_parallel, E)
+        if mesh is not None and device is None and torch.get_default_device().type == "cpu":
+            device = mesh.device_type  # where sharding will put the experts
         on: dict[str, Any] = {"device": device, "dtype": dtype}
 
         self.hidden, self.weigh_inputs, self.jitter = H, weigh_inputs, jitter

@@ -56,7 +56,8 @@ def _measure(settings: Settings, case: str, sequences: int, length: int, **sizes
     model = build(settings, configure(settings, case, **sizes))
     switch, parameters = Switch(settings, model.config), list(model.parameters())
     tokens = torch.randint(VOCABULARY, (sequences, length), device=settings.device)
-    remark = switch.check(model.model.layers[-1].mlp.experts, partial(model, tokens, use_cache=False))
+    experts = model.model.layers[-1].mlp.experts
+    remark = switch.check(experts, partial(model, tokens, use_cache=False))
 
     def step() -> tuple[Tensor, ...]:
         return torch.autograd.grad(model(tokens, labels=tokens, use_cache=False).loss, parameters)
@@ -67,6 +68,7 @@ def _measure(settings: Settings, case: str, sequences: int, length: int, **sizes
     model.eval()
     for batch in BATCHES:
         prompt = torch.randint(VOCABULARY, (batch, PROMPT), device=settings.device)
+        switch.check(experts, partial(model, prompt[:, :1], use_cache=False), gradients=False)
         options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": NEW_TOKENS, "do_sample": False}
         records += switch.time(f"generate {batch} x {NEW_TOKENS}", partial(model.generate, prompt, **options))
     return records

@@ -26,7 +26,7 @@ class Switch:
         self.config._experts_implementation = self.implementations[name]
         return call()
 
-    def check(self, experts: nn.Module, forward: Call) -> str:
+    def check(self, experts: nn.Module, forward: Call, gradients: bool = True) -> str:
         """Check `experts` on what `forward` feeds them, against their eager code. Returns a remark on the routing.
 
         Whole models cannot be compared closely: one rounding sends a token to other experts in the next layer.
@@ -35,7 +35,7 @@ class Switch:
         with experts.register_forward_pre_hook(lambda _, inputs: fed.extend(inputs)), torch.no_grad():
             self.run("moekit", forward)
         x, ids, weights = fed
-        dy = torch.randn_like(x)
+        dy = torch.randn_like(x) if gradients else None
         reference: Any = copy.deepcopy(experts).to(widen(x).dtype)
         eager = next(module for module in reference.modules() if hasattr(module, "config"))
         eager.config._experts_implementation = "eager"
@@ -56,7 +56,10 @@ class Switch:
         return records
 
 
-def _results(experts: nn.Module, x: Tensor, ids: Tensor, weights: Tensor, dy: Tensor) -> dict[str, Tensor]:
+def _results(experts: nn.Module, x: Tensor, ids: Tensor, weights: Tensor, dy: Tensor | None) -> dict[str, Tensor]:
+    if dy is None:
+        with torch.no_grad():
+            return {"the output": experts(x, ids, weights)}
     leaves = {"x": x.detach().requires_grad_(), "the routing weights": weights.detach().requires_grad_()}
     out = experts(leaves["x"], ids, leaves["the routing weights"])
     leaves |= {name: p for name, p in experts.named_parameters() if p.requires_grad}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface
 
@@ -18,10 +19,14 @@ _QUANTISED = (
 def enable(model: Any) -> dict[str, str]:
     """Switch a loaded model to moekit. Returns, for each experts layer by name, "fused" or why it is not."""
     layers = {name: module for name, module in model.named_modules() if type(module).__name__.endswith("Experts")}
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} has no layer of transformers' experts, whose class names end in Experts"
+        )
     if any(p.itemsize == 1 for module in layers.values() for p in module.parameters()):
         raise NotImplementedError(_QUANTISED)
     if any(hasattr(module, "has_gate") for module in layers.values()):
-        model.set_experts_implementation("moekit")
+        next(m for m in model.modules() if isinstance(m, PreTrainedModel)).set_experts_implementation("moekit")
     return {name: experts.verdict(module) for name, module in layers.items()}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import moekit
+from moekit._runtime import FLOATS
 from moekit.hf import probe
 
 WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
@@ -29,7 +30,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
         up, down = up.mT, down.mT
     adapters = offered.adapters.pop(first, None), offered.adapters.pop("down_proj", None)
     out = moekit.experts(
-        hidden_states,
+        hidden_states.to(down.dtype) if down.dtype in FLOATS else hidden_states,  # as transformers' own kernels do
         up,
         down,
         top_k_index,
@@ -50,7 +51,8 @@ def on_moekit(module: Any) -> bool:
 
 
 def verdict(module: Any) -> str:
-    if not on_moekit(module):
+    method = getattr(module, "_old_forward", module.forward)  # accelerate's hooks keep it under that name
+    if not on_moekit(module) or getattr(method, "__func__", None) is not type(module).forward:
         return "not on moekit: the layer does not use transformers' experts interface"
     if _norm(module):
         return "on moekit's products, but not fused: it has a norm after each expert"
