@@ -191,17 +191,17 @@ def test_a_replaced_forward_never_drops_an_adapter():
         model(TOKENS)
 
 
-def test_the_supported_release_is_the_one_pinned_and_tested():
+def test_the_supported_releases_are_those_pinned_and_tested():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    major, minor = map(int, lora.PEFT_SERIES.split("."))
-    assert f"peft>={major}.{minor},<{major}.{minor + 1}" in extras["lora"]
-    assert peft.__version__.startswith(f"{major}.{minor}.")
+    major, minor = map(int, lora.PEFT_SERIES[-1].split("."))
+    assert f"peft>={lora.PEFT_SERIES[0]},<{major}.{minor + 1}" in extras["lora"]
+    assert peft.__version__.startswith(tuple(f"{series}." for series in lora.PEFT_SERIES))
 
 
 def test_another_release_or_none_is_left_alone(monkeypatch):
     monkeypatch.setattr(ParamWrapper, "_activate_lora", "PEFT's own")
     monkeypatch.setattr(peft, "__version__", "0.23.0")
-    with pytest.warns(UserWarning, match="needs peft 0.22, and 0.23.0 is installed"):
+    with pytest.warns(UserWarning, match="needs peft 0.21 or 0.22, and 0.23.0 is installed"):
         lora.install()
     monkeypatch.setitem(sys.modules, "peft", None)
     lora.install()

@@ -57,7 +57,7 @@ def test_any_routing(T, I, E, K, device, family):
     ids=str,
 )
 def test_a_few_tokens_need_no_plan(shape, dtype, transposed, device, monkeypatch):
-    monkeypatch.setattr(moekit.steps, "plan", None)
+    monkeypatch.setattr(moekit.forward, "plan", None)
     inputs = draw(*shape, device, dtype, transposed=transposed)
     inputs["ids"][0, 1], inputs["weights"][0, 1] = -1, torch.nan
     inputs["ids"][-1, 0] = 2**32
@@ -166,7 +166,7 @@ def test_backward_keeps_only_the_gates_input_and_the_plan(device):
 
 
 def test_the_gates_input_is_freed_before_the_last_gradients(device, monkeypatch):
-    inputs, saved, alive, last = draw(40, 64, 32, 3, 2, device), [], [], moekit.steps._x_gradient
+    inputs, saved, alive, last = draw(40, 64, 32, 3, 2, device), [], [], moekit.backward._x_gradient
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(weakref.ref(t)) or t, lambda t: t):
         out = moekit.experts(**inputs | {"x": inputs["x"].requires_grad_()})
     (h,) = [StorageWeakRef(ref().untyped_storage()) for ref in saved if ref().shape == (80, 64)]
@@ -177,7 +177,7 @@ def test_the_gates_input_is_freed_before_the_last_gradients(device, monkeypatch)
         alive.append(not h.expired())
         return last(*args)
 
-    monkeypatch.setattr(moekit.steps, "_x_gradient", watch)
+    monkeypatch.setattr(moekit.backward, "_x_gradient", watch)
     out.sum().backward(retain_graph=True)
     out.sum().backward()
     assert alive == [True, False]

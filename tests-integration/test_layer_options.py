@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 import moekit
 from moekit import Gate
+from moekit_gemm import products
 from testing.checks import assert_close
 from testing.layer import compare, dense, draw, exactly, experts, floats, make_exact, step, swiglu, with_factors
 
@@ -111,9 +112,9 @@ def test_one_trained_input(name, device):
 
 @pytest.mark.parametrize("adapted", ["gate_up", "down"])
 def test_frozen_weights_beside_factors_get_no_full_gradient(adapted, device, monkeypatch):
-    inputs, shapes, product = draw(20, 96, 80, 2, 2, device, rank=4), [], moekit.steps.products.weight_gradient
+    inputs, shapes, product = draw(20, 96, 80, 2, 2, device, rank=4), [], products.weight_gradient
     inputs = {name: t for name, t in inputs.items() if name[-2:] not in ("_a", "_b") or name.startswith(adapted)}
-    monkeypatch.setattr(moekit.steps.products, "weight_gradient", lambda *a: shapes.append(a[-1].shape) or product(*a))
+    monkeypatch.setattr(products, "weight_gradient", lambda *a: shapes.append(a[-1].shape) or product(*a))
     compare(inputs, ["x", f"{adapted}_a", f"{adapted}_b"])
     assert {min(shape[1:]) for shape in shapes} == {16}
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from moekit._replay import replayed
 from moekit._runtime import FLOATS, INDICES, check, check_int
 from moekit.projection import Projection
-from moekit.steps import Rows
+from moekit.records import Rows
 from moekit_gemm.gates import Gate
 from moekit_gemm.ops import MAX_ROWS
 from moekit_routing import MAX_EXPERTS

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from moekit import steps
 from moekit._launch import rehearse
 from moekit._replay import replayed
 from moekit._runtime import first_order
 from moekit._trace import traceable
+from moekit.backward import backward
 from moekit.checks import check_layer
+from moekit.forward import fake_forward, forward
 from moekit.projection import Projection
-from moekit.steps import Kept, Rows, Wanted, by_token
+from moekit.records import Kept, Rows, Wanted, by_token
 from moekit_gemm import products
 from moekit_gemm.gates import Gate
 from moekit_reduce import reduce_fused
@@ -30,7 +31,7 @@ def infer(x: Tensor, weights: Any, index: Any, first: Projection, second: Projec
         y, row_of_slot = products.decode(tokens, *matrices, index, gate, (first.bias, second.bias))
         out = reduce_fused(y, weights, row_of_slot)
     else:
-        out = steps.forward(tokens, weights, index, first, second, gate, Wanted())[0]
+        out = forward(tokens, weights, index, first, second, gate, Wanted())[0]
     return out if x.ndim == 2 else out.view(x.shape)
 
 
@@ -60,17 +61,17 @@ class _Experts(torch.autograd.Function):
         saved = list(ctx.saved_tensors)
         if not is_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `saved` now holds the last reference to `h`
-        return *steps.backward(dy, saved, *ctx.settings), None, None
+        return *backward(dy, saved, *ctx.settings), None, None
 
 
-@traceable(steps.fake_forward)
+@traceable(fake_forward)
 @replayed
 def _forward(
     x: Tensor, weights: Any, index: Any, first: Projection, second: Projection, gate: Gate, wanted: Wanted
 ) -> tuple[Tensor, Kept, Rows | None]:
     check_layer(x, weights, index, first, second, gate)
     _compile_together(x, weights, index, first, second, gate, wanted)
-    return steps.forward(x, weights, index, first, second, gate, wanted)
+    return forward(x, weights, index, first, second, gate, wanted)
 
 
 _rehearsed: set[tuple[Any, ...]] = set()
@@ -82,10 +83,10 @@ def _compile_together(
     """Before the first step of a kind, compile all its kernels at once. In turn, they could take a minute."""
 
     def step() -> None:
-        out, kept, rows = steps.forward(x, weights, index, first, second, gate, wanted)
+        out, kept, rows = forward(x, weights, index, first, second, gate, wanted)
         saved = [x, weights, *kept, *(rows or index), *first, *second]
         del kept
-        steps.backward(out, saved, gate, wanted)
+        backward(out, saved, gate, wanted)
 
     layouts = (t if t is None else (t.shape, t.stride()) for t in (*first, *second))
     kind = x.dtype, x.shape[0].bit_length(), isinstance(index, Rows) or index.shape[1], *layouts, gate, wanted

@@ -9,7 +9,7 @@ from moekit import fused, unfused
 from moekit._runtime import FLOATS, INDICES, autocast, check, needs_grad
 from moekit.checks import check_layer
 from moekit.projection import LoRA, Projection, projection
-from moekit.steps import Rows
+from moekit.records import Rows
 from moekit_gemm.counters import offsets_of
 from moekit_gemm.gates import Gate, as_gate
 

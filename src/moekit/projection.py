@@ -1,4 +1,4 @@
-"""What a caller passes for each of the layer's two products, checked and in the form that the steps take."""
+"""What a caller passes for each of the layer's two products, checked and in the form that its passes take."""
 
 from typing import Any, NamedTuple
 

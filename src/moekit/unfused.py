@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moekit._runtime import FLOATS, check
 from moekit.projection import Projection
-from moekit.steps import Rows, by_token
+from moekit.records import Rows, by_token
 from moekit_gemm import Gate, grouped_mm
 from moekit_permute import expand_to_fused
 from moekit_reduce import reduce_fused

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moekit import LoRA
 from moekit.hf.experts import WEIGHTS, offered, on_moekit
 
-PEFT_SERIES = "0.22"  # the method replaced here is private, so each release needs testing
+PEFT_SERIES = ("0.21", "0.22")  # the method replaced here is private, so each release needs testing
 
 
 def install() -> None:
@@ -22,8 +22,8 @@ def install() -> None:
     try:
         import peft
 
-        if not peft.__version__.startswith(f"{PEFT_SERIES}."):
-            raise ImportError(f"it needs peft {PEFT_SERIES}, and {peft.__version__} is installed")
+        if ".".join(peft.__version__.split(".")[:2]) not in PEFT_SERIES:
+            raise ImportError(f"it needs peft {' or '.join(PEFT_SERIES)}, and {peft.__version__} is installed")
         from peft.tuners.lora.layer import ParamWrapper
     except ImportError as error:
         warnings.warn(f"moekit's LoRA is off, so PEFT will merge adapters into a copy: {error}", stacklevel=2)

@@ -1,10 +1,6 @@
-"""The launches of the layer's forward and backward passes, on checked arguments and outside autograd.
+"""The launches of the layer's backward pass, which needs only `h`, the gate's input, and writes no permuted `dy`."""
 
-No permuted copy of `x` or of the output's gradient is ever written, and backward needs only `h`, the gate's input.
-A low-rank term is a narrow product of its own, whose result then joins the sum of the full one.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,93 +9,14 @@ from torch.nn import functional as F
 from moekit._replay import empty, empty_like, replayed
 from moekit._trace import traceable
 from moekit.projection import Projection
+from moekit.records import Rows, Wanted
 from moekit_gemm import products
 from moekit_gemm.gates import Gate
 from moekit_gemm.gather import Gather
 from moekit_gemm.job import Terms
 from moekit_reduce import reduce_fused
-from moekit_routing import plan
 
 _COLUMNS = 16  # A bias is a weight whose input is constant. The kernels take that many copies of it faster than one.
-
-
-class Rows(NamedTuple):
-    """What the passes use of the plan. Rows that come sorted have no slots, unless they have weights."""
-
-    offsets: Tensor
-    slot_of_row: Any
-    row_of_slot: Any
-
-    @property
-    def tokens(self) -> Gather | None:
-        return None if self.slot_of_row is None else Gather(self.slot_of_row, max(self.row_of_slot.shape[1], 1))
-
-
-class Kept(NamedTuple):
-    h: Any  # or the activation, if that is enough
-    first: Any  # each projection's input times its factor `a`
-    second: Any
-
-
-class Wanted(NamedTuple):
-    """Which gradients to compute. By default, none."""
-
-    x: bool = False
-    weights: bool = False
-    first: Projection = Projection(None)
-    second: Projection = Projection(None)
-
-    @property
-    def needs_x(self) -> bool:
-        return bool(self.first.weight or self.first.up or self.first.a)
-
-    @property
-    def needs_dh(self) -> bool:
-        return self.x or any(self.first)
-
-    @property
-    def needs_h(self) -> bool:
-        """The second projection's gradients follow from the activation, which is half the size."""
-        return self.needs_dh or self.weights
-
-    @property
-    def needs_activation(self) -> bool:
-        return bool(self.second.weight or self.second.a)
-
-
-def by_token(x: Tensor, *others: Any) -> list[Any]:
-    """`x` and its slots' weights and ids, with one dimension of tokens."""
-    return [t if x.ndim == 2 else t.reshape(x.shape[:-1].numel(), t.shape[-1]) for t in (x, *others)]
-
-
-def forward(
-    x: Tensor, weights: Any, index: Any, first: Projection, second: Projection, gate: Gate, wanted: Wanted
-) -> tuple[Tensor, Kept, Rows | None]:
-    """The output, what `backward` needs beside the arguments, and the rows, unless they were given as `index`."""
-    rows = index if isinstance(index, Rows) else Rows(*plan(index, second.weight.shape[0])[1:])
-    up, early = None if first.up is None else first.up.mT, _terms(x, first, rows.offsets, rows.tokens)
-    a, h = products.multiply_and_gate(
-        x, first.weight.mT, rows.offsets, rows.tokens, gate, wanted.needs_h, terms=early, up=up
-    )
-    late = _terms(a, second, rows.offsets, None)
-    y = products.multiply(a, second.weight.mT, rows.offsets, zero_spare_rows=rows.row_of_slot is None, terms=late)
-    out = y if rows.row_of_slot is None else reduce_fused(y, weights, rows.row_of_slot)
-    return out, Kept(a if h is None else h, early.x, late.x), None if rows is index else rows
-
-
-def fake_forward(
-    x: Tensor, _: Any, index: Any, first: Projection, second: Projection, gate: Gate, wanted: Wanted
-) -> tuple[Tensor, Kept, Rows | None]:
-    (E, _, I), count, rows = second.weight.shape, x.shape[0], None
-    if not isinstance(index, Rows):
-        count = index.numel()
-        rows = Rows(*[x.new_empty(shape, dtype=torch.int32) for shape in (E + 1, count, index.shape)])
-    narrow = [None if p.a is None else x.new_empty(count, p.a.shape[1]) for p in (first, second)]
-    return x.new_empty(x.shape), Kept(x.new_empty(count, gate.parts * I if wanted.needs_h else I), *narrow), rows
-
-
-def _terms(x: Tensor, p: Projection, offsets: Tensor, gather: Gather | None) -> Terms:
-    return Terms(p.bias) if p.a is None else Terms(p.bias, products.multiply(x, p.a.mT, offsets, gather), p.b.mT)
 
 
 def backward(dy: Tensor, saved: list[Any], gate: Gate, wanted: Wanted) -> tuple[Tensor | None, ...]:
