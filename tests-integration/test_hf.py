@@ -198,6 +198,8 @@ def test_enable_looks_inside_a_wrapper_and_sees_a_replaced_forward():
     assert first == "fused" and second.startswith("not on moekit")
     with pytest.raises(ValueError, match="Linear has no layer of transformers' experts"):
         moekit.hf.enable(nn.Linear(2, 2))
+    with pytest.raises(TypeError, match="needs a whole model"):
+        moekit.hf.enable(model.model.layers[0])
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])

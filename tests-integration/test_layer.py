@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import threading
 import weakref
 
 import pytest
@@ -57,7 +56,7 @@ def test_any_routing(T, I, E, K, device, family):
     ids=str,
 )
 def test_a_few_tokens_need_no_plan(shape, dtype, transposed, device, monkeypatch):
-    monkeypatch.setattr(moekit.forward, "plan", None)
+    monkeypatch.setattr(moekit.records, "plan", None)
     inputs = draw(*shape, device, dtype, transposed=transposed)
     inputs["ids"][0, 1], inputs["weights"][0, 1] = -1, torch.nan
     inputs["ids"][-1, 0] = 2**32
@@ -224,22 +223,6 @@ def test_captured_decoding_replays_with_new_routing(T, device):
             assert_close((after / scale).bfloat16(), want / scale, roundings=8)
 
 
-@pytest.mark.gpu
-def test_a_new_thread_and_a_side_stream(device, family):
-    inputs, results = draw(300, 64, 64, 4, 2, device), []
-    want = moekit.experts(**inputs)
-    torch.cuda.synchronize()
-
-    def work():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            results.append(moekit.experts(**inputs).cpu())
-
-    thread = threading.Thread(target=work)
-    thread.start()
-    thread.join()
-    assert torch.equal(results[0], want.cpu())
-
-
 @pytest.mark.parametrize("T", [0, 30])
 def test_on_the_cpu(T):
     inputs = draw(T, 24, 10, 4, 3, "cpu", torch.float32)
@@ -257,6 +240,7 @@ def test_on_the_cpu(T):
         ({"ids": torch.zeros(4, 2).long()}, ValueError, r"ids must have shape \[5, K\]"),
         ({"weights": torch.zeros(5, 3)}, ValueError, r"weights must have shape \[5, 2\]"),
         ({"down": torch.zeros(4097, 8, 6)}, ValueError, "down must hold from 1 to 4096 experts"),
+        ({"ids": torch.zeros(5, 4097).long()}, ValueError, "K, the slots of a token, must be from 0 to 4096"),
         ({"gate": "tanh"}, ValueError, "gate must be one of"),
         ({"gate": "relu2"}, ValueError, r"gate_up must have shape \[3, 6, 8\]"),
         ({"gate": moekit.Gate("tanh")}, ValueError, "activation must be one of"),

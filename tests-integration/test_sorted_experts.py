@@ -4,6 +4,8 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import moekit
@@ -49,6 +51,24 @@ def separate(gate_up, **rest):
 )
 def test_output_and_gradients(layer, options, device, family):
     compare(case([70, 0, 5, 130], 80, 144, device, before=3, after=9, **options), layer=layer, oracle=oracle)
+
+
+@pytest.mark.slow
+@given(
+    counts=st.lists(st.sampled_from([0, 1, 17, 64, 65, 130]), min_size=1, max_size=4),
+    before=st.integers(0, 3),
+    after=st.integers(0, 70),
+    layer=st.sampled_from([fused, separate]),
+)
+def test_any_groups(counts, before, after, layer, device, family):
+    inputs = case([*counts, 9], 80, 144, device, before, after)
+    inputs["offsets"] = inputs["offsets"].repeat_interleave(2)[::2]
+    compare(inputs, layer=layer, oracle=oracle, roundings=20)
+
+
+@pytest.mark.parametrize("trained", [["x"], ["gate_up"], ["down"], ["weights"]], ids=str)
+def test_frozen_inputs(trained, device):
+    compare(case([7, 0, 12], 32, 16, device, 2, 3, scores=True), trained, separate, oracle)
 
 
 @pytest.mark.parametrize("layer", [fused, separate], ids=["fused", "separate"])

@@ -1,4 +1,4 @@
-"""What every op needs around its kernels: the target, the stream, and argument checks.
+"""What every op needs around its kernels: the target, the stream, and the care of its arguments and gradients.
 
 Each package links to this file, so that it is written once and no package imports another.
 """

@@ -1,4 +1,4 @@
-"""The launches of the layer's backward pass, which needs only `h`, the gate's input, and writes no permuted `dy`."""
+"""The launches of the layer's backward pass, which writes no permuted copy of `x` or `dy`."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from moekit._replay import empty, empty_like, replayed
 from moekit._trace import traceable
 from moekit.projection import Projection
-from moekit.records import Rows, Wanted
+from moekit.records import Rows, Wanted, unpack
 from moekit_gemm import products
 from moekit_gemm.gates import Gate
 from moekit_gemm.gather import Gather
@@ -20,14 +20,12 @@ _COLUMNS = 16  # A bias is a weight whose input is constant. The kernels take th
 
 
 def backward(dy: Tensor, saved: list[Any], gate: Gate, wanted: Wanted) -> tuple[Tensor | None, ...]:
-    """The gradients of `x`, the weights and both projections. `saved` is emptied, so that `h` is freed once used.
+    """The gradients of `x`, the weights and both projections. `h` is freed once it has served.
 
     There is a recipe for each part, since one for all would hold all their memory at once. A recipe cannot repeat
     PyTorch's operators, so those are here.
     """
-    x, weights, h, early, late = saved[:5]
-    rows, first, second = Rows(*saved[5:8]), Projection(*saved[8:13]), Projection(*saved[13:])
-    saved.clear()
+    x, weights, (h, early, late), rows, first, second = unpack(saved)
     dy, count = dy.contiguous(), h.shape[0]
     weights = dy.new_ones(count) if weights is None else weights.contiguous()
 

@@ -15,14 +15,13 @@ from moekit_gemm.gates import Gate
 from moekit_gemm.gather import Gather
 from moekit_gemm.job import Terms
 from moekit_reduce import reduce_fused
-from moekit_routing import plan
 
 
 def forward(
     x: Tensor, weights: Any, index: Any, first: Projection, second: Projection, gate: Gate, wanted: Wanted
 ) -> tuple[Tensor, Kept, Rows | None]:
     """The output, what `backward` needs beside the arguments, and the rows, unless they were given as `index`."""
-    rows = index if isinstance(index, Rows) else Rows(*plan(index, second.weight.shape[0])[1:])
+    rows = Rows.of(index, second.weight.shape[0])
     up, early = None if first.up is None else first.up.mT, _terms(x, first, rows.offsets, rows.tokens)
     a, h = products.multiply_and_gate(
         x, first.weight.mT, rows.offsets, rows.tokens, gate, wanted.needs_h, terms=early, up=up

@@ -10,11 +10,11 @@ from moekit._launch import rehearse
 from moekit._replay import replayed
 from moekit._runtime import first_order
 from moekit._trace import traceable
+from moekit.arguments import check_layer
 from moekit.backward import backward
-from moekit.checks import check_layer
 from moekit.forward import fake_forward, forward
 from moekit.projection import Projection
-from moekit.records import Kept, Rows, Wanted, by_token
+from moekit.records import Kept, Rows, Wanted, by_token, pack
 from moekit_gemm import products
 from moekit_gemm.gates import Gate
 from moekit_reduce import reduce_fused
@@ -48,10 +48,11 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor | None, *rest: Any) -> Tensor:
-        needed, (index, gate) = ctx.needs_input_grad, rest[10:]
+        first, second, (index, gate) = Projection(*rest[:5]), Projection(*rest[5:10]), rest[10:]
+        needed = ctx.needs_input_grad
         wanted = Wanted(needed[0], needed[1], Projection(*needed[2:7]), Projection(*needed[7:12]))
-        out, kept, rows = _forward(x, weights, index, Projection(*rest[:5]), Projection(*rest[5:10]), gate, wanted)
-        ctx.save_for_backward(x if wanted.needs_x else None, weights, *kept, *(rows or index), *rest[:10])
+        out, kept, rows = _forward(x, weights, index, first, second, gate, wanted)
+        ctx.save_for_backward(*pack(x if wanted.needs_x else None, weights, kept, rows or index, first, second))
         ctx.settings = gate, wanted
         return out
 
@@ -84,7 +85,7 @@ def _compile_together(
 
     def step() -> None:
         out, kept, rows = forward(x, weights, index, first, second, gate, wanted)
-        saved = [x, weights, *kept, *(rows or index), *first, *second]
+        saved = pack(x, weights, kept, rows or index, first, second)
         del kept
         backward(out, saved, gate, wanted)
 

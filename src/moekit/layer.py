@@ -1,21 +1,15 @@
 """The experts layer as users call it: on tokens and their choices, or on rows that are already sorted."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from moekit import fused, unfused
 from moekit._runtime import FLOATS, INDICES, autocast, check, needs_grad
-from moekit.checks import check_layer
-from moekit.projection import LoRA, Projection, projection
+from moekit.arguments import Activation, Adapters, Norm, check_layer, checked_gate
+from moekit.projection import Projection, projection
 from moekit.records import Rows
 from moekit_gemm.counters import offsets_of
-from moekit_gemm.gates import Gate, as_gate
-
-Activation = Gate | Callable[[Tensor], Tensor]
-Norm = Callable[[Tensor, Tensor], Tensor]
-Adapters = tuple[LoRA | None, LoRA | None]
+from moekit_gemm.gates import Gate
 
 
 def experts(
@@ -53,7 +47,7 @@ def experts(
     check("x", x, dtypes=FLOATS)
     x, gate_up, down = autocast(x, gate_up, down)
     first, second = _projections(x, gate_up, down, gate_up_bias, down_bias, lora)
-    return _run(x, weights, ids, first, second, _gate(gate, interleaved), norm)
+    return _run(x, weights, ids, first, second, checked_gate(gate, interleaved), norm)
 
 
 def sorted_experts(
@@ -82,17 +76,17 @@ def sorted_experts(
         counts: [E], on the device, in place of `offsets`: each expert owns that many rows, from the first on.
         weights: [R], to multiply the outputs.
     """
-    gate, up = _gate(gate, interleaved), None
+    gate, up = checked_gate(gate, interleaved), None
     if isinstance(gate_up, tuple | list):
         if len(gate_up) != 2 or (isinstance(gate, Gate) and (gate.interleaved or gate.parts != 2)):
             raise ValueError(f"a tuple gate_up must hold two halves for a gate that takes them whole, got {gate}")
         gate_up, up = gate_up
     check("down", down, ("E", "H", "I"))
     check("rows", rows, ("R", down.shape[1]), FLOATS)
-    rows, weight, up, down = autocast(rows, gate_up, up, down)
+    rows, matrix, up, down = autocast(rows, gate_up, up, down)
     if up is not None and lora and lora[0] is not None:
         raise ValueError("a LoRA for gate_up needs it as one tensor, got a pair")
-    first, second = _projections(rows, weight, down, gate_up_bias, down_bias, lora)
+    first, second = _projections(rows, matrix, down, gate_up_bias, down_bias, lora)
     offsets, own = _offsets(offsets, counts, down), None
     if weights is not None:
         check("weights", weights, rows.shape[:1], FLOATS, rows.device)
@@ -118,21 +112,18 @@ def _run(
 
 
 def _projections(
-    x: Tensor, gate_up: Tensor, down: Tensor, first_bias: Tensor | None, bias: Tensor | None, lora: Adapters | None
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    lora: Adapters | None,
 ) -> tuple[Projection, Projection]:
     if lora is None:
         lora = None, None
     elif not isinstance(lora, tuple | list) or len(lora) != 2:
         raise TypeError(f"lora must be a pair, for gate_up and for down, got {type(lora).__name__}")
-    return projection("gate_up", x, gate_up, first_bias, lora[0]), projection("down", x, down, bias, lora[1])
-
-
-def _gate(gate: str | Activation, interleaved: bool) -> Activation:
-    if isinstance(gate, Gate) or not callable(gate):
-        return as_gate(as_gate(gate)._replace(interleaved=True) if interleaved else gate)
-    if interleaved:
-        raise ValueError("interleaved must be False when gate is a function, which gets the columns as they are")
-    return gate
+    return projection("gate_up", x, gate_up, gate_up_bias, lora[0]), projection("down", x, down, down_bias, lora[1])
 
 
 def _offsets(offsets: Tensor | None, counts: Tensor | None, down: Tensor) -> Tensor:

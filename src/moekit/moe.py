@@ -11,8 +11,10 @@ from torch.nn import functional as F
 
 from moekit import layer, parallel
 from moekit._runtime import check, check_int
+from moekit.arguments import Activation, checked_gate
+from moekit.records import by_token
 from moekit.router import Router, Routing
-from moekit_gemm.gates import Gate, as_gate
+from moekit_gemm.gates import Gate
 from moekit_routing import MAX_EXPERTS
 
 
@@ -47,7 +49,7 @@ class MoE(nn.Module):
         num_experts: int,
         top_k: int,
         *,
-        gate: str | Gate | layer.Activation = "swiglu",
+        gate: str | Activation = "swiglu",
         bias: bool = False,
         router_bias: bool = False,
         weigh_inputs: bool = False,
@@ -71,9 +73,8 @@ class MoE(nn.Module):
             raise ValueError("shared_gate needs shared experts, got shared_intermediate=0")
         if not 0 <= jitter < 1:
             raise ValueError(f"jitter must be at least 0 and less than 1, got {jitter}")
-        if isinstance(gate, Gate) or not callable(gate):
-            gate = as_gate(gate)
-        elif isinstance(gate, nn.Module) and gate.state_dict():
+        gate = checked_gate(gate)
+        if isinstance(gate, nn.Module) and gate.state_dict():
             raise ValueError(f"gate must have no parameters or buffers, got {gate}")
         if not isinstance(bias, bool):
             raise TypeError(f"bias must be a bool, got {type(bias).__name__}")
@@ -158,13 +159,13 @@ class MoE(nn.Module):
         bias += step - step.mean()
 
 
-def _parts(gate: layer.Activation) -> int:
+def _parts(gate: Activation) -> int:
     return gate.parts if isinstance(gate, Gate) else 2
 
 
 class Experts(nn.Module):
     def __init__(
-        self, E: int, H: int, I: int, gate: layer.Activation, bias: bool, mesh: DeviceMesh | None, on: dict[str, Any]
+        self, E: int, H: int, I: int, gate: Activation, bias: bool, mesh: DeviceMesh | None, on: dict[str, Any]
     ) -> None:
         super().__init__()
         first, width = "gate_up_proj" if _parts(gate) == 2 else "up_proj", _parts(gate) * I
@@ -181,7 +182,7 @@ class Experts(nn.Module):
         return {argument: getattr(self, name) for argument, name in self.names.items()}
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        tokens, ids, weights = (t.reshape(-1, t.shape[-1]) for t in (x, ids, weights))
+        tokens, ids, weights = by_token(x, ids, weights)
         parameters: dict[str, Any] = self.arguments()
         if isinstance(parameters["down"], DTensor):  # FSDP has undone its own sharding by now
             y = parallel.experts(tokens, ids, weights, self.gate, parameters)
@@ -195,7 +196,7 @@ class Experts(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self, H: int, I: int, gate: layer.Activation, on: dict[str, Any]) -> None:
+    def __init__(self, H: int, I: int, gate: Activation, on: dict[str, Any]) -> None:
         super().__init__()
         self.gate = gate._replace(interleaved=False) if isinstance(gate, Gate) else gate
         self.gate_proj = nn.Linear(H, I, bias=False, **on) if _parts(gate) == 2 else None

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from moekit.projection import Projection
 from moekit_gemm.gather import Gather
+from moekit_routing import plan
 
 
 class Rows(NamedTuple):
@@ -15,6 +16,11 @@ class Rows(NamedTuple):
     slot_of_row: Any
     row_of_slot: Any
 
+    @staticmethod
+    def of(index: "Tensor | Rows", experts: int) -> "Rows":
+        """Those of the slots' ids, unless `index` holds them already."""
+        return index if isinstance(index, Rows) else Rows(*plan(index, experts)[1:])
+
     @property
     def tokens(self) -> Gather | None:
         return None if self.slot_of_row is None else Gather(self.slot_of_row, max(self.row_of_slot.shape[1], 1))
@@ -22,8 +28,8 @@ class Rows(NamedTuple):
 
 class Kept(NamedTuple):
     h: Any  # or the activation, if that is enough
-    first: Any  # each projection's input times its factor `a`
-    second: Any
+    early: Any  # the first projection's input times its factor `a`
+    late: Any  # the same for the second
 
 
 class Wanted(NamedTuple):
@@ -50,6 +56,18 @@ class Wanted(NamedTuple):
     @property
     def needs_activation(self) -> bool:
         return bool(self.second.weight or self.second.a)
+
+
+def pack(x: Any, weights: Any, kept: Kept, rows: Rows, first: Projection, second: Projection) -> list[Any]:
+    """All that the backward pass needs, as the flat list that autograd saves."""
+    return [x, weights, *kept, *rows, *first, *second]
+
+
+def unpack(saved: list[Any]) -> tuple[Any, Any, Kept, Rows, Projection, Projection]:
+    """The inverse of `pack`. It empties `saved`, so that the caller can free each tensor once it has served."""
+    parts = saved[0], saved[1], Kept(*saved[2:5]), Rows(*saved[5:8]), Projection(*saved[8:13]), Projection(*saved[13:])
+    saved.clear()
+    return parts
 
 
 def by_token(x: Tensor, *others: Any) -> list[Any]:

@@ -1,13 +1,11 @@
 """The layer in plain PyTorch, for any device and dtype: its specification."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from moekit.arguments import Activation, Adapters, Norm, checked_gate
 from moekit.projection import LoRA
-from moekit_gemm.gates import Gate, as_gate
 
 
 def experts(
@@ -17,15 +15,15 @@ def experts(
     ids: Tensor,
     weights: Tensor,
     *,
-    gate: str | Gate | Callable[[Tensor], Tensor] = "swiglu",
+    gate: str | Activation = "swiglu",
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    lora: tuple[LoRA | None, LoRA | None] | None = None,
-    norm: Callable[[Tensor, Tensor], Tensor] | None = None,
+    lora: Adapters | None = None,
+    norm: Norm | None = None,
 ) -> Tensor:
-    if isinstance(gate, str | Gate):
-        gate = as_gate(gate)._replace(interleaved=True) if interleaved else as_gate(gate)
+    """As `moekit.experts`, one expert at a time, with low-rank factors merged into their weights."""
+    gate = checked_gate(gate, interleaved)
     first, second = map(_linears, (gate_up, down), (gate_up_bias, down_bias), lora or (None, None))
     tokens = x.shape[:-1].numel()
     rows, ids, weights = (t.reshape(tokens, t.shape[-1]) for t in (x, ids.long(), weights))

@@ -42,6 +42,8 @@ class Router(nn.Module):
     ) -> None:
         super().__init__()
         E = len(weight)
+        if unknown := options.keys() - {"score", "normalize", "scale", "groups", "top_groups", "group_score"}:
+            raise TypeError(f"MoE got an unexpected keyword argument {min(unknown)!r}")
         moekit_routing.top_k(torch.empty(0, E, device="cpu"), top_k, bias=None, ids=None, **options)  # checks them
         if capacity_factor is not None and not capacity_factor > 0:
             raise ValueError(f"capacity_factor must be positive or None, got {capacity_factor}")

@@ -1,18 +1,17 @@
 """The layer for experts that the fused kernels do not cover: the caller's functions run between moekit's ops."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moekit._runtime import FLOATS, check
+from moekit.arguments import Activation, Norm
 from moekit.projection import Projection
 from moekit.records import Rows, by_token
-from moekit_gemm import Gate, grouped_mm
+from moekit_gemm import grouped_mm
 from moekit_permute import expand_to_fused
 from moekit_reduce import reduce_fused
-from moekit_routing import plan
 
 
 def run(
@@ -21,13 +20,13 @@ def run(
     index: Any,
     first: Projection,
     second: Projection,
-    gate: Gate | Callable[[Tensor], Tensor],
-    norm: Callable[[Tensor, Tensor], Tensor] | None,
+    gate: Activation,
+    norm: Norm | None,
 ) -> Tensor:
     """As `fused.infer`, and differentiable. The functions meet a row that no expert owns as a row of zeros."""
     E, _, I = second.weight.shape
     y, weights, index = by_token(x, weights, index)
-    rows = index if isinstance(index, Rows) else Rows(*plan(index, E)[1:])
+    rows = Rows.of(index, E)
     if rows.slot_of_row is not None:
         y = expand_to_fused(y, rows.row_of_slot, rows.slot_of_row)
     count, offsets = y.shape[0], rows.offsets

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -62,26 +63,29 @@ GPT_OSS = Gate(alpha=1.702, beta=1.0, clamp=7.0, interleaved=True)
     "gate, options",
     [
         (GPT_OSS, {"transposed", "bias", "factors"}),
-        (Gate("relu2"), {"factors"}),
+        (GPT_OSS, {"fp32", "bias", "factors"}),
+        (Gate("relu2"), {"fp16", "factors"}),
         (Gate("gelu"), {"sorted", "separate", "bias"}),
-        pytest.param(Gate("gelu_tanh", clamp=7.0, clamp_after=True), set(), marks=pytest.mark.slow),
+        (Gate("gelu_tanh", clamp=7.0, clamp_after=True), set()),
     ],
-    ids=["gpt-oss", "relu2", "sorted", "clamp after"],
+    ids=["gpt-oss", "fp32", "relu2", "sorted", "clamp after"],
 )
 def test_gates_and_terms(binaries, gate, options):
     T, H, I, E = 8192, 2048, 768, 8
+    dtype = torch.float32 if "fp32" in options else torch.float16 if "fp16" in options else torch.bfloat16
+    new = partial(empty, dtype=dtype)
     offsets, tokens = rows(T, E, 1)
-    gather, x, width = None if "sorted" in options else tokens, empty(T, H), gate.parts * I
+    gather, x, width = None if "sorted" in options else tokens, new(T, H), gate.parts * I
 
     def weights(*shape):
-        return empty(E, *shape, transposed="transposed" in options)
+        return new(E, *shape, transposed="transposed" in options)
 
-    more = (empty(T, 16), weights(width, 16).mT) if "factors" in options else ()
-    terms = Terms(empty(E, width) if "bias" in options else None, *more)
+    more = (new(T, 16), weights(width, 16).mT) if "factors" in options else ()
+    terms = Terms(new(E, width) if "bias" in options else None, *more)
     w, up = (weights(I, H).mT, weights(I, H).mT) if "separate" in options else (weights(width, H).mT, None)
     products.multiply_and_gate(x, w, offsets, gather, gate, keep=True, terms=terms, up=up)
-    terms = Terms(None, *more and (empty(T, 16), weights(16, I)))
-    products.gate_gradient(x, weights(H, I), offsets, gather, gate, empty(T, width), torch.empty(T), (True,) * 3, terms)
+    terms = Terms(None, *more and (new(T, 16), weights(16, I)))
+    products.gate_gradient(x, weights(H, I), offsets, gather, gate, new(T, width), torch.empty(T), (True,) * 3, terms)
     assert len(products_among(binaries)) == 2
 
 

@@ -79,10 +79,12 @@ def test_gather_with_repeats_and_missing_rows(index_dtype, gate, device, family)
     outer=st.sampled_from([16, 144]),
     before=st.integers(0, 3),
     after=st.integers(0, 70),
+    dtype=st.sampled_from([*HALVES, torch.float32]),
+    wider=st.sampled_from([0, 16]),
 )
-def test_any_groups(sizes, inner, outer, before, after, device, family):
-    x, w, offsets = operands(sizes, inner, outer, device, spare=before + after)
-    compare(x, w, offsets + before)
+def test_any_groups(sizes, inner, outer, before, after, dtype, wider, device, family):
+    x, w, offsets = operands(sizes, inner, outer, device, dtype, spare=before + after)
+    compare(F.pad(x, (0, wider))[:, :inner], w.mT.contiguous().mT if dtype == torch.float16 else w, offsets + before)
 
 
 def test_more_experts_than_the_scheduler_sees_at_once(device, family):

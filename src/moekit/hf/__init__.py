@@ -26,7 +26,10 @@ def enable(model: Any) -> dict[str, str]:
     if any(p.itemsize == 1 for module in layers.values() for p in module.parameters()):
         raise NotImplementedError(_QUANTISED)
     if any(hasattr(module, "has_gate") for module in layers.values()):
-        next(m for m in model.modules() if isinstance(m, PreTrainedModel)).set_experts_implementation("moekit")
+        whole = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+        if whole is None:
+            raise TypeError(f"enable needs a whole model, whose layers share one setting, got a {type(model).__name__}")
+        whole.set_experts_implementation("moekit")
     return {name: experts.verdict(module) for name, module in layers.items()}
 
 

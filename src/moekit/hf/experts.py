@@ -25,13 +25,13 @@ offered = _Offered()
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     first = "gate_up_proj" if module.has_gate else "up_proj"
-    up, down = getattr(module, first), module.down_proj
+    gate_up, down = getattr(module, first), module.down_proj
     if module.is_transposed:
-        up, down = up.mT, down.mT
+        gate_up, down = gate_up.mT, down.mT
     adapters = offered.adapters.pop(first, None), offered.adapters.pop("down_proj", None)
     out = moekit.experts(
         hidden_states.to(down.dtype) if down.dtype in FLOATS else hidden_states,  # as transformers' own kernels do
-        up,
+        gate_up,
         down,
         top_k_index,
         top_k_weights,

@@ -1,4 +1,4 @@
-"""One launch, as `products` hands it to either family of kernels."""
+"""One launch, as `products` hands it to a family of kernels or to the reference."""
 
 from typing import NamedTuple
 

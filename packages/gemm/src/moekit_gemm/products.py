@@ -14,7 +14,7 @@ from .counters import add_up
 from .gates import Gate
 from .gather import Gather
 from .job import Job, Terms
-from .portable.tiles import is_narrow, is_thin
+from .portable.tiles import has_few_columns, is_thin
 
 _NONE = Terms()
 
@@ -105,7 +105,7 @@ def _run(job: Job) -> Tensor | None:
     card = target(job.x.device)
     if card.family == "reference":
         return reference.run(job)
-    suits = card.forced or (hopper.pays(job) and not is_thin(job) and not is_narrow(job))
+    suits = card.forced or (hopper.pays(job) and not is_thin(job) and not has_few_columns(job))
     family = hopper if card.family == "hopper" and suits and hopper.takes(job) else portable
     return family.run(job, card)
 

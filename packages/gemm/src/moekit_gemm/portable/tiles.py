@@ -23,14 +23,14 @@ def is_thin(job: Job) -> bool:
     return not job.over_rows and job.rows <= 24 * job.b.shape[0]
 
 
-def is_narrow(job: Job) -> bool:
-    """Whether the result has so few columns, as for a low-rank factor, that it takes as long as reading the rows."""
+def has_few_columns(job: Job) -> bool:
+    """Whether the result has so few columns, as for LoRA, that it takes as long as reading the rows."""
     return job.gate is None and job.width <= 64
 
 
 def choose_tiles(job: Job, card: Target) -> Tiles:
-    stages = 2 if card.arch.startswith("gfx") else 3
-    if is_narrow(job) and job.x.itemsize == 2 and _has_wide_loads(job.x):
+    stages = _stages(card)
+    if has_few_columns(job) and job.x.itemsize == 2 and _has_wide_loads(job.x):
         N = max(next_power_of_2(job.width), 16)
         return Tiles(128, N, 64, 4, stages) if job.over_rows else Tiles(128, N, 64, 4, stages + 1)
     if job.x.itemsize == 4 or job.width % 16 or not _has_wide_loads(job.x, job.b, job.out, job.up, *job.terms[1:]):
@@ -47,7 +47,7 @@ def choose_tiles(job: Job, card: Target) -> Tiles:
 
 def count_programs(job: Job, tiles: Tiles, count: int, card: Target) -> int:
     """For `count` tiles. A program takes a few, so that one's stores leave while the next one's loads arrive."""
-    if is_thin(job) or is_narrow(job):  # there is little to store, and programs that end singly keep memory busy
+    if is_thin(job) or has_few_columns(job):  # there is little to store, and programs that end singly keep memory busy
         return count
     if tiles.N == 256:  # only one such program fits a multiprocessor
         return min(count, card.multiprocessors)
@@ -64,7 +64,7 @@ def search_lanes(job: Job, tiles: Tiles) -> int:
 def decode_tiles(x: Tensor, w: Tensor, ids: Tensor, gated: bool, card: Target) -> Tiles:
     """Narrow where one token's few experts must occupy every multiprocessor, and deep enough to keep memory busy."""
     (_, inner, columns), rows = w.shape, max(next_power_of_2(ids.shape[0]), 16)
-    stages = 2 if card.arch.startswith("gfx") else 3
+    stages = _stages(card)
     warps = 8 if rows == 64 and card.arch != "sm_90" else 4  # without wgmma, the operands need registers too
     if w.itemsize == 4 or not _has_wide_loads(x, w):
         return Tiles(rows, 64, 32, 4, stages)
@@ -74,6 +74,10 @@ def decode_tiles(x: Tensor, w: Tensor, ids: Tensor, gated: bool, card: Target) -
     if rows > 16:
         return Tiles(rows, 128, 128, warps, stages)
     return Tiles(rows, 32, 128, 2, stages + 1) if gated and inner <= 2048 else Tiles(rows, 32, 256, 2, stages)
+
+
+def _stages(card: Target) -> int:
+    return 2 if card.arch.startswith("gfx") else 3
 
 
 def _has_wide_loads(*matrices: Tensor | None) -> bool:

@@ -1,14 +1,29 @@
-"""That the layer's arguments fit one another."""
+"""The types of the layer's arguments, and the checks that they fit one another."""
+
+from collections.abc import Callable
 
 from torch import Tensor
 
 from moekit._replay import replayed
 from moekit._runtime import FLOATS, INDICES, check, check_int
-from moekit.projection import Projection
+from moekit.projection import LoRA, Projection
 from moekit.records import Rows
-from moekit_gemm.gates import Gate
+from moekit_gemm.gates import Gate, as_gate
 from moekit_gemm.ops import MAX_ROWS
+from moekit_reduce import MAX_CHOICES
 from moekit_routing import MAX_EXPERTS
+
+Activation = Gate | Callable[[Tensor], Tensor]
+Norm = Callable[[Tensor, Tensor], Tensor]
+Adapters = tuple[LoRA | None, LoRA | None]
+
+
+def checked_gate(gate: str | Activation, interleaved: bool = False) -> Activation:
+    if isinstance(gate, Gate) or not callable(gate):
+        return as_gate(as_gate(gate)._replace(interleaved=True) if interleaved else gate)
+    if interleaved:
+        raise ValueError("interleaved must be False when gate is a function, which gets the columns as they are")
+    return gate
 
 
 @replayed
@@ -31,5 +46,6 @@ def check_layer(
             check(name, part.bias, (E, part.width), *like_x)
     if not isinstance(index, Rows):
         check("ids", index, (*x.shape[:-1], "K"), INDICES, x.device)
+        check_int("K, the slots of a token,", index.shape[-1], 0, MAX_CHOICES)
         check("weights", weights, index.shape, FLOATS, x.device)  # type: ignore[arg-type]
     check_int("the number of rows", x.shape[0] if isinstance(index, Rows) else index.numel(), 0, MAX_ROWS)
