@@ -47,7 +47,8 @@ def test_random_inputs(kind, data, device, family):
     for name, mine, want in zip(["out", *floats(inputs)], got, wanted, strict=True):
         # A few slots' gradients may all cancel, so theirs count against the usual size of a dot product.
         usual = H**0.5 * wanted[0].square().mean().sqrt().nan_to_num() if name == "weights" else 0
-        assert_close((mine + usual).to(dy.dtype), want + usual, roundings=24)
+        # So may the few large terms of a weight's gradient, where an expert has only a few rows.
+        assert_close((mine + usual).to(dy.dtype), want + usual, roundings=48 if want.ndim == 3 else 24)
     assert_close(layer(**inputs), wanted[0], roundings=16)
 
 
