@@ -64,7 +64,7 @@ def integration(session: nox.Session) -> None:
 
 @nox.session(tags=["full"], default=False)
 def slow(session: nox.Session) -> None:
-    """Run the tests that start several processes, or go through all of transformers' models."""
+    """Run the tests that take long, such as those that start processes or go through all of transformers' models."""
     pytest(session, "-m", "slow")
 
 
@@ -157,4 +157,4 @@ def architecture(session: nox.Session) -> None:
 
 
 for name in ARCHITECTURES:
-    nox.session(architecture, name=name, tags=["full"], default=name in ("sm_86", "sm_90"))
+    nox.session(architecture, name=name, tags=["full"], default=name == "sm_90")

@@ -43,7 +43,7 @@ def case(name, *shape, **options):
 
 
 @pytest.mark.parametrize("name", GATES)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
 def test_gates(name, dtype, device, family):
     """bf16 is too coarse to tell the two GELUs apart."""
     inputs, pair = case(name, 70, 48, 80, 2, 1, device, dtype)
@@ -56,6 +56,7 @@ def test_gates_on_a_few_tokens_with_biases(name, device):
     assert_close(pair["layer"](**inputs), pair["oracle"](**exactly(inputs)), roundings=6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GATES)
 def test_gates_far_from_zero_and_on_nan(name, device, family):
     """With identities for weights, the layer is its gate."""

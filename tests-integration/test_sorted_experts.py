@@ -42,9 +42,9 @@ def separate(gate_up, **rest):
 @pytest.mark.parametrize(
     "layer, options",
     [
-        (fused, {}),
+        pytest.param(fused, {}, marks=pytest.mark.slow),
         (fused, {"scores": True, "biases": True, "rank": 8}),
-        (separate, {}),
+        pytest.param(separate, {}, marks=pytest.mark.slow),
         (separate, {"scores": True, "biases": True, "transposed": True}),
     ],
     ids=["fused", "fused with everything", "separate", "separate with everything"],
@@ -87,6 +87,7 @@ def test_few_rows_by_their_counts(counts, after, device):
     compare(case(counts, 33, 7, device, after=after, biases=True), layer=layer, oracle=oracle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [fused, separate], ids=["fused", "separate"])
 def test_corrupt_offsets_stay_inside_the_rows(layer, device, family):
     inputs = case([30, 30, 30], 64, 64, device, scores=True, biases=True)
