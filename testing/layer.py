@@ -8,6 +8,7 @@ from testing.checks import assert_close
 
 FACTORS = [("gate_up_a", "gate_up_b"), ("down_a", "down_b")]
 SCALE = 0.5
+GPT_OSS = moekit.Gate(alpha=1.702, beta=1.0, clamp=7.0, interleaved=True)
 
 
 def draw(T, H, I, E, K, device, dtype=torch.bfloat16, parts=2, biases=False, rank=0, transposed=False):

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 import moekit
 from testing.checks import assert_close
-from testing.layer import dense, draw, exactly, experts, floats, make_exact, step, with_factors
+from testing.layer import GPT_OSS, dense, draw, exactly, experts, floats, make_exact, step, with_factors
 
-GPT_OSS = moekit.Gate(alpha=1.702, beta=1.0, clamp=7.0, interleaved=True)
 KINDS = {  # what the kernels are compiled for; all else is drawn
     "swiglu": (moekit.Gate(), 0, {}),
     "gpt-oss": (GPT_OSS, 0, {"biases": True, "transposed": True}),

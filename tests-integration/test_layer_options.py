@@ -10,7 +10,19 @@ import moekit
 from moekit import Gate
 from moekit_gemm import products
 from testing.checks import assert_close
-from testing.layer import compare, dense, draw, exactly, experts, floats, make_exact, step, swiglu, with_factors
+from testing.layer import (
+    GPT_OSS,
+    compare,
+    dense,
+    draw,
+    exactly,
+    experts,
+    floats,
+    make_exact,
+    step,
+    swiglu,
+    with_factors,
+)
 
 
 def halves(function):
@@ -22,7 +34,6 @@ def gpt_oss(h):
     return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
-GPT_OSS = Gate(alpha=1.702, beta=1.0, clamp=7.0, interleaved=True)
 GATES = {
     "swiglu": ("swiglu", swiglu),
     "gpt-oss": (GPT_OSS, gpt_oss),

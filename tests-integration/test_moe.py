@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moekit
 from testing.checks import assert_close
+from testing.layer import GPT_OSS
 
 H, I, E, K = 32, 16, 8, 2
 SCORES = {"softmax": lambda z: z.softmax(-1), "sigmoid": torch.sigmoid, "sqrtsoftplus": lambda z: F.softplus(z).sqrt()}
@@ -24,7 +25,6 @@ EVERYTHING = {
     "bias": True,
     "router_bias": True,
 }
-GPT_OSS = moekit.Gate(alpha=1.702, beta=1.0, clamp=7.0, interleaved=True)
 
 
 def reglu(h):

@@ -1,6 +1,6 @@
 """`moekit.experts` with each of its gates, layouts and biases, beside plain SwiGLU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -46,17 +46,17 @@ def variants(settings: Settings, shape: Shape) -> dict[str, dict[str, Any]]:
     return {name: plain | change for name, change in changes.items()}
 
 
-def step(layer: Callable[..., Tensor], arguments: dict[str, Any], dy: Tensor) -> tuple[Tensor, ...]:
+def step(arguments: dict[str, Any], dy: Tensor) -> tuple[Tensor, ...]:
     """The output and every gradient, that of `x` first."""
     leaves = [t.requires_grad_() for t in tree_leaves(arguments) if torch.is_tensor(t) and t.is_floating_point()]
-    out = layer(**arguments)
+    out = moekit.experts(**arguments)
     return out, *torch.autograd.grad(out, leaves, dy)
 
 
 def _measure(settings: Settings, shape: Shape) -> Iterator[Record]:
     cases, dy = variants(settings, shape), settings.randn(shape.T, shape.H)
     for name, arguments in cases.items():
-        out, dx, *_ = step(moekit.experts, arguments, dy)
+        out, dx, *_ = step(arguments, dy)
         few = {key: value[:256] if key in ("x", "ids", "weights") else value for key, value in arguments.items()}
         few = tree_map_only(Tensor, widen, few)
         few["x"].requires_grad_()
@@ -68,7 +68,7 @@ def _measure(settings: Settings, shape: Shape) -> Iterator[Record]:
         times = steady_us(calls, settings.device, seconds=0.12)
         return [Record(op, name, us).against("swiglu", times[0]) for name, us in zip(cases, times, strict=True)]
 
-    yield from compare("training step", [partial(step, moekit.experts, arguments, dy) for arguments in cases.values()])
+    yield from compare("training step", [partial(step, arguments, dy) for arguments in cases.values()])
     with torch.no_grad():
         forwards = compare("forward", [partial(moekit.experts, **arguments) for arguments in cases.values()])
     yield from forwards
