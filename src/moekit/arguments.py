@@ -20,7 +20,7 @@ Adapters = tuple[LoRA | None, LoRA | None]
 
 def checked_gate(gate: str | Activation, interleaved: bool = False) -> Activation:
     if isinstance(gate, Gate) or not callable(gate):
-        return as_gate(as_gate(gate)._replace(interleaved=True) if interleaved else gate)
+        return as_gate(gate, interleaved)
     if interleaved:
         raise ValueError("interleaved must be False when gate is a function, which gets the columns as they are")
     return gate

@@ -8,7 +8,7 @@ from moekit._runtime import FLOATS, INDICES, autocast, check, needs_grad
 from moekit.arguments import Activation, Adapters, Norm, check_layer, checked_gate
 from moekit.projection import Projection, projection
 from moekit.records import Rows
-from moekit_gemm.counters import offsets_of
+from moekit_gemm.auxiliary import offsets_of
 from moekit_gemm.gates import Gate
 
 

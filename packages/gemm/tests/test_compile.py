@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from moekit_gemm import Gate, grouped_mm, products
-from moekit_gemm.counters import offsets_of
+from moekit_gemm.auxiliary import offsets_of
 from moekit_gemm.gather import Gather
 from moekit_gemm.job import Terms
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import ops, products
 from ._replay import empty, replayed
 from ._runtime import FLOATS, INDICES, check, overlaps
-from .counters import offsets_of
+from .auxiliary import offsets_of
 
 
 def gmm(

@@ -72,12 +72,13 @@ class Gate(NamedTuple):
 GATES = {"swiglu": Gate(), "geglu": Gate("gelu"), "geglu_tanh": Gate("gelu_tanh"), "relu2": Gate("relu2")}
 
 
-def as_gate(gate: object) -> Gate:
+def as_gate(gate: object, interleave: bool = False) -> Gate:
     """The argument `gate`, checked."""
     if isinstance(gate, str) and gate in GATES:
-        return GATES[gate]
+        return as_gate(GATES[gate], True) if interleave else GATES[gate]
     if not isinstance(gate, Gate):
         raise ValueError(f"gate must be one of {list(GATES)} or a Gate, got {gate!r}")
+    gate = gate._replace(interleaved=True) if interleave else gate
     activation, alpha, beta, clamp, _, interleaved = gate
     if activation not in _ACTIVATIONS:
         raise ValueError(f"a gate's activation must be one of {list(_ACTIVATIONS)}, got {activation!r}")

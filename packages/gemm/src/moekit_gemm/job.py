@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._runtime import cdiv
-from .counters import zeros
+from .auxiliary import zeros
 from .gates import Gate
 from .gather import Gather
 

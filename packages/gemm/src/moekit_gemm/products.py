@@ -10,7 +10,7 @@ from torch import Tensor
 from . import hopper, portable, reference
 from ._replay import empty
 from ._runtime import has_kernels, target
-from .counters import add_up
+from .auxiliary import add_up
 from .gates import Gate
 from .gather import Gather
 from .job import Job, Terms

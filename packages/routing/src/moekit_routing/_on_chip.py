@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 
+from ._runtime import next_power_of_2
 
-@triton.constexpr_function
-def padded(n: int) -> int:
-    return 1 << (n - 1).bit_length()
+padded = triton.constexpr_function(next_power_of_2)
 
 
 @triton.constexpr_function

@@ -11,13 +11,13 @@ from triton.experimental.gluon import language as gl
 
 from .._launch import launch, wait_for_inputs
 from .._runtime import Target, cdiv
-from ..counters import zeros
+from ..auxiliary import zeros
 from ..job import Job
 from ..schedule import Groups
 from .blocks import addressable, describe_experts, describe_rows
 from .board import allocate_board
 from .consumer import consume_tiles
-from .gatherer import THREADS, gather_tiles
+from .gatherer import count_fillers, gather_tiles
 from .loader import load_tiles
 from .product import Product
 from .ring import allocate_ring
@@ -56,15 +56,13 @@ def _hopper_kernel(
     OVER_ROWS: gl.constexpr,
     TRANSPOSED: gl.constexpr,
     GATED: gl.constexpr,
-    PARTS: gl.constexpr,
-    INTERLEAVED: gl.constexpr,
     NARROW: gl.constexpr,
 ) -> None:
     # Built in the call, since assigning a tuple to a name would turn its constants into run-time values.
     _take_roles(
         Product(
             a, b, out, h, dh, up, more_a, more_b, bias, x, x_stride, slots, slot_count, weights, dweights,
-            a_width, more_steps, out_width, TOP_K, GATE, OVER_ROWS, TRANSPOSED, GATED, PARTS, INTERLEAVED, NARROW,
+            a_width, more_steps, out_width, TOP_K, GATE, OVER_ROWS, TRANSPOSED, GATED, NARROW,
         ),
         Groups(offsets, experts, rows, spare),
         tickets,
@@ -73,7 +71,7 @@ def _hopper_kernel(
 
 @gluon.jit
 def _take_roles(p: gl.tuple, groups: gl.tuple, tickets: gl.tensor) -> None:
-    ring, board = allocate_ring(p.b.dtype, 1 if p.x is None else 1 + THREADS), allocate_board()
+    ring, board = allocate_ring(p.b.dtype, count_fillers(p.x)), allocate_board()
     wait_for_inputs()
     gl.warp_specialize(
         [
@@ -109,8 +107,7 @@ def pays(job: Job) -> bool:
 
 def run(job: Job, card: Target) -> Tensor | None:
     x, gather, gate, more = job.x, job.gather, job.gate, job.terms.x
-    parts, interleaved = (gate.parts, gate.interleaved) if gate else (1, False)
-    halves = 1 if interleaved else parts
+    halves = gate.parts if gate and not gate.interleaved else 1
     b_halves = halves if job.gated and job.up is None else 1
     experts, up, more_b = (_experts(w, job, b_halves) for w in (job.experts, job.up, job.terms.w))
     b, out = (_rows(job.b), experts) if job.over_rows else (experts, _rows(job.out))
@@ -142,8 +139,6 @@ def run(job: Job, card: Target) -> Tensor | None:
         OVER_ROWS=job.over_rows,
         TRANSPOSED=_is_transposed(job),
         GATED=job.gated,
-        PARTS=parts,
-        INTERLEAVED=interleaved,
         NARROW=0 < job.width % tile_width <= tile_width // 2,
         num_warps=4,
     )

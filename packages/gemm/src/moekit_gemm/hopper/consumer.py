@@ -103,7 +103,7 @@ def _bias(p: gl.tuple, tile: gl.tuple, FIRST: gl.constexpr, WIDTH: gl.constexpr)
         part, column = in_b(p, tile, FIRST)
         width = (p.out_width >> 3) * 8  # which it is already, but this lets the compiler load pairs
         n = column + gl.arange(0, BLOCK, gl.SliceLayout(0, start.type.layout))
-        end = gl.where(tile.k_end > 0, 2 * width if p.INTERLEAVED else width, 0)
+        end = gl.where(tile.k_end > 0, 2 * width if p.GATED and p.GATE.interleaved else width, 0)
         at = p.bias + (tile.expert * (2 if p.GATED else 1) + part) * width + n
         bias = gl.load(at, n < end, other=0, volatile=True)  # or two sums would share registers, and then spill
         return gl.broadcast(bias.to(gl.float32)[None, :], start)[0]

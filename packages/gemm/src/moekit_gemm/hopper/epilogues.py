@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..gates import activate, as_stored, differentiate, gate_and_up
+from ..gates import activate, as_stored, count_parts, differentiate, gate_and_up
 from ..gather import slots_of
 from ..headroom import row_units
 from .blocks import BLOCK
@@ -88,7 +88,7 @@ def _gate_gradient(
         a, dh = differentiate(_read_h(p, lent, d), d * weight[:, None], p.GATE, _sigmoid)
         dweight += gl.sum(d * a, 1)
         if p.dh is not None:
-            for j in gl.static_range(p.PARTS):
+            for j in gl.static_range(count_parts(p.GATE.activation)):
                 lent[j].store(dh[j].to(ring.a.dtype))
         if p.out is not None:
             lent[2].store((a * weight[:, None]).to(ring.a.dtype))
@@ -103,9 +103,9 @@ def _gate_gradient(
 def _read_h(p: gl.tuple, lent: gl.tuple, like: gl.tensor) -> gl.tuple:
     """The gate and up that a loan holds, in fp32 and in the layout of `like`."""
     stored, parts = (), ()  # type: gl.tuple, gl.tuple
-    for j in gl.static_range(p.PARTS):
+    for j in gl.static_range(count_parts(p.GATE.activation)):
         stored += (lent[j].load(as_stored((like, like), p.GATE)[0].type.layout).to(gl.float32),)
-    for j in gl.static_range(p.PARTS):
+    for j in gl.static_range(count_parts(p.GATE.activation)):
         parts += (gl.convert_layout(gate_and_up(stored, p.GATE)[j], like.type.layout, assert_trivial=True),)
     return parts
 

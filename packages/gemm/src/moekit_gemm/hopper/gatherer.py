@@ -18,6 +18,12 @@ THREADS = gl.constexpr(64)
 _LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))  # 16 bytes a thread
 
 
+@gluon.constexpr_function
+def count_fillers(x: gl.tensor) -> int:
+    """The arrivals that make a stage full: the loader's, and if there is an `x` to gather, each of these threads'."""
+    return 1 if x is None else 1 + THREADS.value
+
+
 @gluon.jit
 def gather_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple) -> None:
     if p.x is not None:

@@ -4,10 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from ..gates import count_parts
 from ..schedule import row_tile, weight_tile
 from .blocks import BLOCK, BLOCK_BYTES, load_block, rows_at
 from .board import post_tile
-from .gatherer import THREADS
+from .gatherer import THREADS, count_fillers
 from .product import all_steps, corner, has_third_row, in_b, in_h, loans, steps, tile_width
 from .ring import A_BLOCKS, B_BLOCKS, CONSUMERS, Stages, a_block, b_block, lent_blocks, wait_empty
 
@@ -31,7 +32,7 @@ def load_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple, groups: gl.tuple, t
         if more:
             _load_stage(p, ring, stage, tile, tile.k, p.a, p.b)
         for blank in range(stage + 1, second):
-            mbarrier.arrive(wait_empty(ring, blank), count=1 if p.x is None else 1 + THREADS)
+            mbarrier.arrive(wait_empty(ring, blank), count=count_fillers(p.x))
         if more:
             for step in range(1, steps(tile)):
                 _load_stage(p, ring, second + step - 1, tile, tile.k + step * BLOCK, p.a, p.b)
@@ -104,12 +105,13 @@ def _load_a(
 @gluon.jit
 def _lend_with_h(p: gl.tuple, ring: gl.tuple, stage: gl.tensor, tile: gl.tuple) -> gl.tensor:
     """Make the loans of the gate's gradient, and return the stage after them."""
+    PARTS: gl.constexpr = count_parts(p.GATE.activation)
     for i in range(loans(p, tile)):
         full = wait_empty(ring, stage)
-        mbarrier.expect(full, BLOCK_BYTES * p.PARTS * CONSUMERS)
+        mbarrier.expect(full, BLOCK_BYTES * PARTS * CONSUMERS)
         for consumer in gl.static_range(CONSUMERS):
             m, column = corner(p, tile, consumer, i)
-            for j in gl.static_range(p.PARTS):
+            for j in gl.static_range(PARTS):
                 part, n = in_h(p, j, column)
                 load_block(p.h, rows_at(m, tile.m_end, part, n), lent_blocks(ring, stage, consumer)[j], full)
         _excuse_gatherers(p, full)

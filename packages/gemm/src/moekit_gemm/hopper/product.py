@@ -43,8 +43,6 @@ class Product(NamedTuple):
     OVER_ROWS: gl.constexpr  # a weight gradient: the sum runs over an expert's rows
     TRANSPOSED: gl.constexpr  # the [E, ...] matrix, be it B or the result, has its last two dimensions swapped
     GATED: gl.constexpr  # each pair of B's blocks makes one of the result
-    PARTS: gl.constexpr  # blocks of `h` to each of the activation
-    INTERLEAVED: gl.constexpr  # such a pair is 128 adjacent columns, and not 64 each of gate and up
     NARROW: gl.constexpr  # the last column of tiles needs only two of B's four blocks
 
 
@@ -72,7 +70,7 @@ def all_steps(p: gl.tuple, tile: gl.tuple) -> gl.tensor:
 @gluon.jit
 def in_h(p: gl.tuple, part: gl.constexpr, column: gl.tensor) -> gl.tuple:
     """The part and the column at which `h` has either block of the pair that makes this column of the activation."""
-    if p.INTERLEAVED:
+    if p.GATE.interleaved:  # the pair is then 128 adjacent columns, and not 64 each of gate and up
         return 0, 2 * column + part * BLOCK
     else:
         return part, column

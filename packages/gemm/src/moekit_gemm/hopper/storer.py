@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..gates import count_parts
 from .barriers import wait_turn
 from .blocks import rows_at, store_block
 from .board import posted_tile
@@ -33,7 +34,7 @@ def _store_share(p: gl.tuple, tile: gl.tuple, consumer: gl.constexpr, i: gl.tens
         for j in gl.static_range(3):
             _store(p, p.out, tile, consumer, 3 * i + j, None, lent[j])
     else:
-        for j in gl.static_range(p.PARTS):
+        for j in gl.static_range(count_parts(p.GATE.activation)):
             _store(p, p.h if p.weights is None else p.dh, tile, consumer, i, j, lent[j])
         _store(p, p.out, tile, consumer, i, None, lent[2])
 

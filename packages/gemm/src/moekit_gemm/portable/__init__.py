@@ -7,7 +7,7 @@ from .._runtime import Target, cdiv, next_power_of_2
 from ..job import Job
 from . import decode as decode
 from .kernels import rows_kernel, weights_kernel
-from .mainloop import matrix, precision, weights
+from .mainloop import expert_weights, matrix, precision
 from .tiles import choose_tiles, count_programs, search_lanes
 
 
@@ -19,7 +19,7 @@ def run(job: Job, card: Target) -> Tensor | None:
     programs = count_programs(job, tiles, job.tiles_down(tiles.M) * across, card)
     args: tuple[object, ...] = (
         matrix(x),
-        matrix(job.b) if job.over_rows else weights(job.b, job.terms.bias, job.up),
+        matrix(job.b) if job.over_rows else expert_weights(job.b, job.terms.bias, job.up),
         matrix(job.out),
         gather and gather.slots,
         job.slot_count,
@@ -35,7 +35,7 @@ def run(job: Job, card: Target) -> Tensor | None:
         return None
     more, dweights, lanes = job.terms.x, job.new_dweights(across), search_lanes(job, tiles)
     more_inner = 0 if more is None else more.shape[1]
-    args += (matrix(more), weights(job.terms.w), more_inner, job.h, job.dh, job.weights, dweights)
+    args += (matrix(more), expert_weights(job.terms.w), more_inner, job.h, job.dh, job.weights, dweights)
     constants["MORE_DEPTH"] = min(tiles.DEPTH, max(next_power_of_2(more_inner), 16))
     launch(rows_kernel, programs, x.device, *args, GATE=job.gate, WIDTH=tile_width, LANES=lanes, **constants)
     return dweights

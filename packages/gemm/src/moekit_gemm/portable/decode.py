@@ -14,7 +14,7 @@ from .._replay import empty
 from .._runtime import Target, cdiv, next_power_of_2
 from ..gates import Gate, count_parts
 from .epilogues import finish
-from .mainloop import matrix, multiply_rows, precision, weights
+from .mainloop import expert_weights, matrix, multiply_rows, precision
 from .tiles import decode_tiles
 
 _GAP_BYTES = 6 * 2**20  # what memory delivers in the 2 µs between two kernels
@@ -92,7 +92,7 @@ def run(
             _decode_kernel,
             min(T * K, experts) * cdiv(w.shape[2], tiles.N),
             x.device,
-            *(matrix(rows), weights(w, bias), matrix(out)),
+            *(matrix(rows), expert_weights(w, bias), matrix(out)),
             *(ids, row_of_slot, matrix(down), lines, T, experts, w.shape[1], out.shape[1]),
             GATE=activation,
             TOP_K=K,

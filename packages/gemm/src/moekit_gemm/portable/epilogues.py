@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..gates import activate, count_parts, differentiate, gate_and_up
-from .mainloop import in_h, pointers
+from .mainloop import columns_of_h, pointers
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def _part_of_h(
     WIDTH: tl.constexpr,
     GATE: tl.constexpr,
 ) -> tl.tuple:
-    n, inside = in_h(tl.arange(part * WIDTH, (part + 1) * WIDTH), first, width, WIDTH, GATE)
+    n, inside = columns_of_h(tl.arange(part * WIDTH, (part + 1) * WIDTH), first, width, WIDTH, GATE)
     return pointers(0, m, n, (count_parts(GATE.activation) * width, 1)), present[:, None] & inside[None, :]
 
 

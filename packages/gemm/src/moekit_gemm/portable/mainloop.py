@@ -28,7 +28,7 @@ class _Weights(NamedTuple):
     up: Tensor | None
 
 
-def weights(w: Tensor | None, bias: Tensor | None = None, up: Tensor | None = None) -> _Weights | None:
+def expert_weights(w: Tensor | None, bias: Tensor | None = None, up: Tensor | None = None) -> _Weights | None:
     return None if w is None else _Weights(w, w.stride(0), w.stride(1), w.stride(2), bias, up)
 
 
@@ -42,7 +42,7 @@ def pointers(data: tl.tensor, rows: tl.tensor, columns: tl.tensor, strides: tl.t
 
 
 @triton.jit
-def in_h(j: tl.tensor, first: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr, GATE: tl.constexpr) -> tl.tuple:
+def columns_of_h(j: tl.tensor, first: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr, GATE: tl.constexpr) -> tl.tuple:
     """A tile makes WIDTH of the result's `width` columns, from `first` on, out of as many of `h` or twice as many.
 
     This is where in `h` its columns `j` lie, and whether they exist.
@@ -75,7 +75,7 @@ def multiply_rows(
     A token of -1 is a row of zeros.
     """
     j, k, expert = tl.arange(0, total.shape[1]), tl.arange(0, DEPTH), expert.to(tl.int64)
-    n, inside = in_h(j, first, width, WIDTH, GATE)
+    n, inside = columns_of_h(j, first, width, WIDTH, GATE)
     if w.bias is not None:
         if exists:
             total += tl.load(w.bias + expert * width * (total.shape[1] // WIDTH) + n, inside, other=0)[None, :]
