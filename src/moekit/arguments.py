@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from moekit._checks import FLOATS, INDICES, check, check_int
 from moekit._replay import replayed
-from moekit._runtime import FLOATS, INDICES, check, check_int
 from moekit.projection import LoRA, Projection
 from moekit.records import Rows
 from moekit_gemm.gates import Gate, as_gate

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from moekit._autograd import first_order
 from moekit._launch import rehearse
 from moekit._replay import replayed
-from moekit._runtime import first_order
 from moekit._trace import traceable
 from moekit.arguments import check_layer
 from moekit.backward import backward

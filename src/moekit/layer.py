@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from moekit import fused, unfused
-from moekit._runtime import FLOATS, INDICES, autocast, check, needs_grad
+from moekit._autograd import autocast, needs_grad
+from moekit._checks import FLOATS, INDICES, check
 from moekit.arguments import Activation, Adapters, Norm, check_layer, checked_gate
 from moekit.projection import Projection, projection
 from moekit.records import Rows

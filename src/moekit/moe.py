@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn import functional as F
 
 from moekit import layer, parallel
-from moekit._runtime import check, check_int
+from moekit._checks import check, check_int
 from moekit.arguments import Activation, checked_gate
 from moekit.records import by_token
 from moekit.router import Router, Routing

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from moekit import layer
-from moekit._runtime import autocast
+from moekit._autograd import autocast
 from moekit_permute import expand_to_fused
 from moekit_reduce import reduce_fused
 from moekit_routing import plan

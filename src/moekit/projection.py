@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from moekit._runtime import FLOATS, check
+from moekit._checks import FLOATS, check
 
 
 class LoRA(NamedTuple):

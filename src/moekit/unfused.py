@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moekit._runtime import FLOATS, check
+from moekit._checks import FLOATS, check
 from moekit.arguments import Activation, Norm
 from moekit.projection import Projection
 from moekit.records import Rows, by_token

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import moekit
-from moekit._runtime import FLOATS
+from moekit._checks import FLOATS
 from moekit.hf import probe
 
 WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from . import ops, products
+from ._checks import FLOATS, INDICES, check, overlaps
 from ._replay import empty, replayed
-from ._runtime import FLOATS, INDICES, check, overlaps
 from .auxiliary import offsets_of
 
 

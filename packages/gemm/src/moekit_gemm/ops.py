@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import products, reference
+from ._autograd import autocast, needs_grad
+from ._checks import FLOATS, INDICES, check
 from ._replay import empty, replayed
-from ._runtime import FLOATS, INDICES, autocast, check, needs_grad
 from ._trace import traceable
 from .gates import Gate, as_gate
 from .gather import Gather

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ._autograd import pull_back
 from .gates import Gate, as_gate
 from .job import Job
 
@@ -51,11 +52,8 @@ def _gate_gradient(job: Job, da: Tensor, gate: Gate, h: Tensor, weights: Tensor)
     slots = (job.gather.slots if job.gather else torch.arange(len(da), device=da.device))[start:end]
     weight = torch.zeros_like(da[:, :1])
     weight[start:end] = weights[slots, None]
-    h = (h if gate.parts == 2 else h.sqrt()).detach().requires_grad_()
-    # An operator of torch.compile's is called with autograd shut out.
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
-        a = gate(h)
-    _store(job.dh, torch.autograd.grad(a, h, da * weight)[0])
+    a, dh = pull_back(gate, h if gate.parts == 2 else h.sqrt(), da * weight)
+    _store(job.dh, dh)
     _store(job.out, a * weight)
     shares = da.new_zeros(1, job.slot_count)
     shares[0, slots] = (da * a).sum(1)[start:end]
@@ -64,7 +62,7 @@ def _gate_gradient(job: Job, da: Tensor, gate: Gate, h: Tensor, weights: Tensor)
 
 def _store(out: Tensor | None, values: Tensor) -> None:
     if out is not None:
-        out.copy_(values.detach())
+        out.copy_(values)
 
 
 def _groups(offsets: Tensor, rows: int) -> list[slice]:

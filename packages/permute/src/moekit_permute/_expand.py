@@ -5,21 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ._checks import INDICES, check
 from ._launch import launch, wait_for_inputs
 from ._move import COPYABLE, expand
-from ._rows import (
-    as_bytes,
-    check_slots,
-    copy_programs,
-    copy_rows_reference,
-    copy_tile,
-    copy_token,
-    filled_slots,
-    padding_rows,
-    strided,
-    zero_rows,
-)
-from ._runtime import INDICES, cdiv, check, has_kernels
+from ._row_pieces import as_bytes, copy_token, filled_slots, padding_rows, strided, zero_rows
+from ._row_reference import copy_rows_reference
+from ._rows import check_slots, copy_programs, copy_tile
+from ._runtime import cdiv, has_kernels
 from ._trace import traceable
 
 

@@ -11,10 +11,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from ._checks import INDICES, check, check_int
 from ._launch import launch, start_next_kernel, wait_for_inputs
 from ._replay import empty, replayed
-from ._rows import check_slots, owners_reference
-from ._runtime import INDICES, cdiv, check, check_int, has_kernels
+from ._row_reference import owners_reference
+from ._rows import check_slots
+from ._runtime import cdiv, has_kernels
 from ._trace import traceable
 
 # One place for each thread, so that the kernel's loads and stores agree on a layout.

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._autograd import autocast, first_order, needs_grad
+from ._checks import INDICES, check
 from ._layout import Layout, count_rows, locate
 from ._replay import empty, replayed
 from ._rows import SUMMABLE, check_slots, copy_rows, sum_rows, sum_rows_backward
-from ._runtime import INDICES, autocast, check, first_order, needs_grad
 from ._trace import traceable
 
 COPYABLE = (*SUMMABLE, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8, torch.int8, *INDICES)

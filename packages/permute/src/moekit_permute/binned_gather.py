@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from ._checks import check
 from ._layout import binned_layout
 from ._move import COPYABLE, to_experts
-from ._runtime import check
 
 
 def binned_gather(x: Tensor, indices: Tensor, bins: Tensor, bin_size: int, top_k: int) -> Tensor:

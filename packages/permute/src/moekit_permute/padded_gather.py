@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from ._checks import check
 from ._layout import padded_layout
 from ._move import COPYABLE, to_experts
-from ._runtime import check
 
 
 def padded_gather(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int) -> Tensor:

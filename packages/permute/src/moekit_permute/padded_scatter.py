@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from ._checks import check
 from ._layout import padded_layout
 from ._move import to_tokens
 from ._rows import SUMMABLE
-from ._runtime import check
 
 
 def padded_scatter(

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from ._checks import check
 from ._layout import plain_layout
 from ._move import to_tokens
 from ._rows import SUMMABLE
-from ._runtime import check
 
 
 def scatter(x: Tensor, indices: Tensor, bin_ids: Tensor, weights: Tensor | None, bins: Tensor, top_k: int) -> Tensor:

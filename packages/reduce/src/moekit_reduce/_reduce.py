@@ -9,10 +9,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional as F
 
+from ._autograd import first_order, needs_grad
+from ._checks import FLOATS, INDICES, check, overlaps
 from ._launch import launch, wait_for_inputs
 from ._replay import empty, replayed
-from ._rows import SUMMABLE, at, check_slots, is_filled, owners_reference, strided, sum_rows, sum_rows_backward
-from ._runtime import FLOATS, INDICES, cdiv, check, first_order, has_kernels, needs_grad, overlaps
+from ._row_pieces import at, strided
+from ._row_reference import is_filled, owners_reference
+from ._rows import SUMMABLE, check_slots, sum_rows, sum_rows_backward
+from ._runtime import cdiv, has_kernels
 from ._trace import traceable
 
 

@@ -2,8 +2,6 @@
 
 Both are driven by token, through `row_of_slot` [T, K], so that every input is read once. A slot is filled if its row
 lies in [0, L); the others are skipped. moekit-permute links to this file, so that it is written once.
-
-Kernels take each matrix as a tuple of its pointer and its two strides.
 """
 
 import functools
@@ -14,16 +12,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ._checks import FLOATS, check_int
 from ._launch import launch, launches_overlap, wait_for_inputs
 from ._replay import empty, replayed
-from ._runtime import FLOATS, cdiv, check_int, next_power_of_2, target
+from ._row_pieces import (
+    LANES,
+    as_bytes,
+    at,
+    copy_token,
+    count_rows,
+    encode_e4m3,
+    filled_slots,
+    load_weight,
+    padding_rows,
+    pick,
+    strided,
+    widen,
+    within,
+    zero_rows,
+)
+from ._row_reference import copy_rows_reference, sum_rows_reference
+from ._runtime import cdiv, next_power_of_2, target
 from ._trace import traceable
 
 SUMMABLE = (*FLOATS, torch.float64)
 MAX_CHOICES = 4096  # a program holds all of a token's slots in registers
-
-# A list of this length has an entry in each lane of a warp, so that picking one takes a single instruction.
-LANES = tl.constexpr(32)
 
 
 class Tile(NamedTuple):
@@ -64,196 +77,6 @@ def check_slots(T: int, K: int) -> None:
     check_int("the number of slots", T * max(K, 1), 0)
 
 
-def strided(matrix: Tensor | None) -> tuple[Any, ...] | None:
-    """`matrix` as kernels take it."""
-    return None if matrix is None else (matrix, *matrix.stride())
-
-
-def as_bytes(matrix: Tensor) -> Tensor:
-    """FP8 as plain bytes: on some cards Triton refuses even a pointer to it."""
-    return matrix.view(torch.uint8) if matrix.itemsize == 1 else matrix
-
-
-# References
-
-
-def is_filled(row_of_slot: Tensor, L: int) -> Tensor:
-    return (row_of_slot >= 0) & (row_of_slot.long() < L)
-
-
-def owners_reference(row_of_slot: Tensor, L: int) -> Tensor:
-    """The token of each row, or -1."""
-    filled = is_filled(row_of_slot, L)
-    owners = row_of_slot.new_full((L,), -1, dtype=torch.int32)
-    return owners.index_put((row_of_slot[filled].long(),), filled.nonzero()[:, 0].int())
-
-
-@torch.no_grad()
-def sum_rows_reference(
-    y: Tensor,
-    row_of_slot: Tensor,
-    weights: Tensor | None,
-    out: Tensor,
-    row_scales: Tensor | None = None,
-    scale: Tensor | None = None,
-    round_products: bool = False,
-) -> Tensor:
-    wide = torch.promote_types(y.dtype, torch.float32)
-    total = y.new_zeros(out.shape, dtype=wide)
-    for k, filled in enumerate(is_filled(row_of_slot, len(y)).T):
-        rows = row_of_slot[filled, k].long()
-        factors = total.new_ones(len(rows)) if weights is None else weights[filled, k].to(wide)
-        if row_scales is not None:
-            factors = factors * row_scales[rows]
-        products = y[rows].double() * factors[:, None]  # exact, as inside an fp32 FMA
-        if round_products:
-            products = products.to(wide).to(y.dtype)
-        total[filled] = (total[filled] + products).to(wide)
-    if scale is not None:
-        total *= scale
-    return out.copy_(total.clamp(-448, 448) if out.dtype == torch.float8_e4m3fn else total)
-
-
-@torch.no_grad()
-def copy_rows_reference(
-    x: Tensor,
-    row_of_slot: Tensor,
-    out: Tensor | None,
-    weights: Tensor | None = None,
-    y: Tensor | None = None,
-    dots: Tensor | None = None,
-) -> None:
-    filled = is_filled(row_of_slot, _count_rows(out, y))
-    rows, values = row_of_slot[filled].long(), as_bytes(x)[filled.nonzero()[:, 0]]
-    if weights is not None:
-        values = values.to(torch.promote_types(x.dtype, torch.float32))
-        if y is not None and dots is not None:
-            dots.zero_()[filled] = (values * y[rows]).sum(1).to(dots.dtype)
-        values = (values * weights[filled][:, None].to(values.dtype)).to(x.dtype)
-    if out is not None:
-        as_bytes(out).zero_()[rows] = values
-
-
-# Pieces of kernels
-
-
-@triton.jit
-def at(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return matrix[0] + row.to(tl.int64) * matrix[1] + column.to(tl.int64) * matrix[2]
-
-
-@triton.jit
-def _within(columns: tl.tensor, width: tl.tensor, row_exists: tl.tensor) -> tl.tensor:
-    return columns < tl.where(row_exists, width, 0)
-
-
-@triton.jit
-def _widen(values: tl.tensor) -> tl.tensor:
-    return values.to(tl.float64 if values.dtype == tl.float64 else tl.float32)
-
-
-@triton.jit
-def _select(rows: tl.tensor, chosen: tl.tensor) -> tl.tuple:
-    """A selection of `rows`: all of them, each one's rank among the chosen (or -1), and how many are chosen."""
-    ones = chosen.to(tl.int32)
-    return rows, tl.where(chosen, tl.cumsum(ones, 0) - 1, -1), tl.sum(ones, 0)
-
-
-@triton.jit
-def _pick(values: tl.tensor, ranks: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """The value with this rank, or -1 if the selection is not that long."""
-    return tl.max(tl.where(ranks == rank, values, -1), 0)
-
-
-@triton.jit
-def filled_slots(
-    row_of_slot: tl.tuple, T: tl.tensor, K: tl.tensor, L: tl.tensor, token: tl.tensor, SLOTS: tl.constexpr
-) -> tl.tuple:
-    """Selects the token's rows. Loops visit only these, so an empty slot costs neither registers nor arithmetic."""
-    choices = tl.arange(0, SLOTS)
-    rows = tl.load(at(row_of_slot, token, choices), mask=_within(choices, K, token < T), other=-1)
-    return _select(rows.to(L.dtype), (rows >= 0) & (rows < L))
-
-
-@triton.jit
-def padding_rows(owners: tl.tensor, L: tl.tensor) -> tl.tuple:
-    """Selects this program's share of the padding. Rows are dealt out in turn, since padding comes in long runs."""
-    rows = tl.program_id(0) + tl.arange(0, LANES).to(tl.int64) * tl.num_programs(0)
-    return _select(rows.to(L.dtype), tl.load(owners + rows, mask=rows < L, other=0) < 0)
-
-
-@triton.jit
-def zero_rows(out: tl.tuple, selection: tl.tuple, H: tl.tensor, COLUMNS: tl.constexpr) -> None:
-    rows, ranks, count = selection
-    for rank in range(count):
-        row = _pick(rows, ranks, rank)
-        for start in range(0, H, COLUMNS):
-            columns = start + tl.arange(0, COLUMNS)
-            tl.store(at(out, row, columns), 0, mask=columns < H)
-
-
-@triton.jit
-def copy_token(
-    x: tl.tuple,
-    out: tl.tuple,
-    weights: tl.tuple,
-    y: tl.tuple,
-    slots: tl.tuple,
-    H: tl.tensor,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """Writes this program's token to its rows of `out`, and returns its dot product with each of its rows of `y`.
-
-    Any of `out`, `weights` and `y` may be None.
-    """
-    token = tl.program_id(0)
-    rows, ranks, count = slots
-    dots = tl.zeros(ranks.shape, tl.float64 if x[0].dtype.element_ty == tl.float64 else tl.float32)
-    for start in range(0, H, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)
-        values = tl.load(at(x, token, columns), mask=_within(columns, H, count > 0), other=0)
-        for first in range(0, count, DEPTH):
-            loaded: tl.tuple = ()
-            for i in tl.static_range(DEPTH):
-                row = _pick(rows, ranks, first + i)
-                mask = _within(columns, H, row >= 0)
-                partner = values if y is None else tl.load(at(y, row, columns), mask=mask, other=0)
-                loaded += ((row, mask, partner, _load_weight(weights, token, ranks, first + i)),)
-            for i in tl.static_range(DEPTH):
-                row, mask, partner, weight = loaded[i]
-                if out is not None:
-                    result = values if weights is None else _widen(values) * weight.to(dots.dtype)
-                    tl.store(at(out, row, columns), result, mask=mask, eviction_policy="evict_first")
-                if y is not None:
-                    dots += tl.where(ranks == first + i, tl.sum(_widen(values) * _widen(partner), 0), 0)
-    return dots
-
-
-@triton.jit
-def _load_weight(weights: tl.tuple, token: tl.tensor, ranks: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    if weights is None:
-        weight = tl.full((), 1, tl.float32)
-    else:
-        k = _pick(tl.arange(0, ranks.shape[0]), ranks, rank)
-        weight = tl.load(at(weights, token, k), mask=k >= 0)
-    return weight
-
-
-@triton.jit
-def _encode_e4m3(values: tl.tensor) -> tl.tensor:
-    """The bytes of fp32 `values` as e4m3, rounded to nearest even and saturated."""
-    size = tl.minimum(tl.abs(values), 448.0)
-    bits = size.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)
-    subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 0xF  # fp32 steps by 2**-9 there, as these do
-    sign = (values.to(tl.int32, bitcast=True) >> 24) & 0x80
-    return tl.where(values == values, sign | tl.where(size < 2.0**-6, subnormal, normal), 0x7F).to(tl.uint8)
-
-
-# Kernels
-
-
 @triton.jit(do_not_specialize=["T", "K", "L"])
 def _sum_rows_kernel(
     y: tl.tuple,
@@ -280,14 +103,14 @@ def _sum_rows_kernel(
     columns = tl.max_contiguous(columns, 128 // dtype.primitive_bitwidth)
     rows, ranks, count = filled_slots(row_of_slot, T, K, L, token, SLOTS)
 
-    total = _widen(tl.zeros([COLUMNS], dtype))
+    total = widen(tl.zeros([COLUMNS], dtype))
     for first in range(0, count, DEPTH):
         loaded: tl.tuple = ()
         for i in tl.static_range(DEPTH):
-            row = _pick(rows, ranks, first + i)
-            values = tl.load(at(y, row, columns), mask=_within(columns, H, row >= 0))
+            row = pick(rows, ranks, first + i)
+            values = tl.load(at(y, row, columns), mask=within(columns, H, row >= 0))
             row_scale = 1.0 if row_scales is None else tl.load(row_scales + row, mask=row >= 0)
-            loaded += ((row, values, _load_weight(weights, token, ranks, first + i), row_scale),)
+            loaded += ((row, values, load_weight(weights, token, ranks, first + i), row_scale),)
         tl.debug_barrier()  # keeps the loads in flight together: ptxas would move each down to its use
         for i in tl.static_range(DEPTH):
             row, values, weight, row_scale = loaded[i]
@@ -296,14 +119,14 @@ def _sum_rows_kernel(
                 if ROUND_PRODUCTS and weight.dtype == dtype and dtype.primitive_bitwidth == 16:
                     total += values * weight  # no cast, which is slow enough to hold memory up
                 elif ROUND_PRODUCTS:  # as an FMA with zero, because a plain product could be fused into the sum
-                    total += tl.fma(_widen(values), factor, tl.zeros_like(total)).to(dtype)
+                    total += tl.fma(widen(values), factor, tl.zeros_like(total)).to(dtype)
                 else:
-                    total = tl.fma(_widen(values), factor, total)
+                    total = tl.fma(widen(values), factor, total)
 
     if scale is not None:
         total *= tl.load(scale)
     if out[0].dtype.element_ty == tl.uint8:  # e4m3, on a card without the cast
-        total = _encode_e4m3(total)
+        total = encode_e4m3(total)
     tl.store(at(out, token, columns), total, mask=columns < H)
 
 
@@ -327,7 +150,7 @@ def _copy_rows_kernel(
     token = tl.program_id(0)
     if launches_overlap():  # the kernel before, which finds the rows, leaves memory idle: start bringing x into L2
         columns = tl.arange(0, COLUMNS)
-        tl.load(at(x, token, columns), mask=_within(columns, H, token < tl.minimum(T, 2**22 // COLUMNS)), volatile=True)
+        tl.load(at(x, token, columns), mask=within(columns, H, token < tl.minimum(T, 2**22 // COLUMNS)), volatile=True)
     wait_for_inputs()
     slots = filled_slots(row_of_slot, T, K, L, token, SLOTS)
     if owners is not None:
@@ -335,10 +158,7 @@ def _copy_rows_kernel(
     products = copy_token(x, out, weights, y, slots, H, COLUMNS, DEPTH)
     if dots is not None:
         choices = tl.arange(0, SLOTS)
-        tl.store(at(dots, token, choices), products, mask=_within(choices, K, token < T))
-
-
-# Launchers
+        tl.store(at(dots, token, choices), products, mask=within(choices, K, token < T))
 
 
 def sum_rows(
@@ -386,13 +206,13 @@ def copy_rows(
     `owners` [L], contiguous, is negative at the rows of `out` that no slot names, which become zero. It is None if
     there are no such rows. The dot product of an empty slot is zero.
     """
-    family, arch, *_ = target(x.device)
-    if family == "reference":
+    card = target(x.device)
+    if card.family == "reference":
         return copy_rows_reference(x, row_of_slot, out, weights, y, dots)
-    (T, K), L, H = row_of_slot.shape, _count_rows(out, y), x.shape[1]
+    (T, K), L, H = row_of_slot.shape, count_rows(out, y), x.shape[1]
     constants = copy_tile(H, x.itemsize, dot=dots is not None).constants(K)
-    if dots is not None and arch.startswith("sm_"):
-        constants["maxnreg"] = 128  # with no stated limit, ptxas spills a few registers to fit one more block
+    if dots is not None:
+        constants |= card.register_limit(128)
     matrices = map(strided, (as_bytes(x), row_of_slot, out if out is None else as_bytes(out), weights, y, dots))
     launch(_copy_rows_kernel, copy_programs(T, L), x.device, *matrices, owners, T, K, L, H, **constants)
 
@@ -400,10 +220,6 @@ def copy_rows(
 def copy_programs(T: int, L: int) -> int:
     """One for each token, and more if that leaves rows that `padding_rows` would not reach."""
     return max(T, cdiv(L, LANES.value))
-
-
-def _count_rows(*matrices: Tensor | None) -> int:
-    return next(matrix.shape[0] for matrix in matrices if matrix is not None)
 
 
 def _fake_gradients(dout: Tensor, _: Any, owners: Any, weights: Any, y: Any, L: int | None) -> tuple[Any, Any]:

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ._checks import INDICES, check, check_int
 from ._router import MAX_EXPERTS
-from ._runtime import INDICES, cdiv, check, check_int, has_kernels
+from ._runtime import cdiv, has_kernels
 from ._sort import count, counting_sort
 from ._tiles import MAX_TILE_SLOTS, sort_tile_of
 from ._trace import traceable

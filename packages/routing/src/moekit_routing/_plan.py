@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ._checks import INDICES, check, check_int
 from ._replay import replayed
 from ._router import MAX_EXPERTS
-from ._runtime import INDICES, check, check_int, has_kernels
+from ._runtime import has_kernels
 from ._sort import Plan, counting_sort, plan_shapes
 from ._trace import traceable
 

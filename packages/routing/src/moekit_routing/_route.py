@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from ._autograd import first_order, needs_grad, pull_back
+from ._checks import FLOATS, INDICES, check, check_int
 from ._plan import fake_plan, plan_reference
 from ._replay import replayed
 from ._router import GroupScore, Router, Score, checked_router, top_k_reference
-from ._runtime import FLOATS, INDICES, check, check_int, first_order, has_kernels, needs_grad
+from ._runtime import has_kernels
 from ._sort import Plan
 from ._top_k import route_forward, top_k_backward, top_k_forward
 from ._trace import traceable
@@ -68,7 +70,7 @@ def _backward(
     if has_kernels(logits):
         return top_k_backward(logits, router, ids, dweights, row_of_slot, repeats)
     form: Form = "top_k" if row_of_slot is None else "by_row"
-    return torch.func.vjp(lambda z: run_reference(z, router, None, ids, form)[0], logits)[1](dweights)[0]
+    return pull_back(lambda z: run_reference(z, router, None, ids, form)[0], logits, dweights)[1]
 
 
 class _Route(torch.autograd.Function):

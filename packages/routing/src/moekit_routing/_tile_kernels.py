@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ._checks import INDICES, check, check_int
 from ._launch import launch, wait_for_inputs
 from ._on_chip import find_run
 from ._plan import plan
 from ._replay import empty, replayed
 from ._router import MAX_EXPERTS
-from ._runtime import INDICES, cdiv, check, check_int, has_kernels
+from ._runtime import cdiv, has_kernels
 from ._sort import Plan
 from ._tiles import bins
 from ._trace import traceable

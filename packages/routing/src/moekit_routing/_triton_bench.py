@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ._checks import FLOATS, INDICES, check, check_int
 from ._metadata import bound_tiles, metadata
 from ._route import Options, run, run_reference
 from ._router import checked_router
-from ._runtime import FLOATS, INDICES, check, check_int
 from ._sort import Plan
 
 

@@ -28,8 +28,8 @@ def run(job: Job, card: Target) -> Tensor | None:
         *job.groups,
     )
     constants = {"TOP_K": gather.top_k if gather else 1, "PRECISION": precision(x), **tiles._asdict()}
-    if x.itemsize == 4 and card.arch.startswith("sm_"):
-        constants["maxnreg"] = 255  # with no stated limit, ptxas spills a few registers to fit one more block
+    if x.itemsize == 4:
+        constants |= card.register_limit(255)
     if job.over_rows:
         launch(weights_kernel, programs, x.device, *args, **constants)
         return None

@@ -1,0 +1,1 @@
+../../../../src/moekit/_checks.py

@@ -1,0 +1,1 @@
+../../../reduce/src/moekit_reduce/_row_reference.py
