@@ -125,10 +125,12 @@ def install(session: nox.Session) -> None:
 
 CARD = """
 import torch
+from triton.runtime import driver
 from moekit._runtime import ARCHITECTURES, target
 
-card = target(torch.device("cuda:0" if torch.cuda.is_available() else "cpu"))
-print(card.arch, *(arch for arch, (shared_memory, _) in ARCHITECTURES.items() if shared_memory <= card.shared_memory))
+gpu = torch.cuda.is_available()
+room = driver.active.utils.get_device_properties(0)["max_shared_mem"] if gpu else 0
+print(target(torch.device("cuda:0" if gpu else "cpu")).arch, *(a for a in ARCHITECTURES if ARCHITECTURES[a][0] <= room))
 """
 
 
@@ -150,7 +152,7 @@ def architecture(session: nox.Session) -> None:
         return
     pytest(session, "--compile-for", arch)
     if arch in fitting:
-        pytest(session, "-m", "not slow", MOEKIT_TARGET="sm_90,portable" if arch == "sm_90" else arch)
+        pytest(session, "-m", "not slow", MOEKIT_TARGET=arch)
         session.warn(f"No {arch} card here: its kernels were compiled, and its portable tiles were run on {own}.")
     else:
         session.warn(f"No {arch} card here: its kernels were only compiled, and none was run.")

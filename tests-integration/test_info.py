@@ -6,6 +6,7 @@ import torch
 import transformers
 import triton
 
+from moekit._runtime import _target
 from moekit.cli import main
 
 
@@ -36,19 +37,21 @@ def test_a_bare_tree_without_a_gpu(info, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "kernels"),
+    ("major", "target", "kernels"),
     [
-        ("sm_90", "Hopper and portable kernels, with tiles for sm_90"),
-        ("sm_90,portable", "portable kernels, with tiles for sm_90"),
-        ("sm_86,hopper", "portable kernels, with tiles for sm_86"),
+        (8, "sm_90,hopper", "portable kernels, with tiles for sm_90"),
+        (9, "sm_90", "Hopper and portable kernels, with tiles for sm_90"),
+        (9, "sm_90,portable", "portable kernels, with tiles for sm_90"),
+        (9, "sm_86,hopper", "portable kernels, with tiles for sm_86"),
     ],
 )
-def test_each_card_shows_the_kernels_of_a_forced_target(info, monkeypatch, target, kernels):
-    card = types.SimpleNamespace(name="Card", major=9, minor=0, total_memory=80 * 2**30)
+def test_each_card_shows_the_kernels_of_a_forced_target(info, monkeypatch, major, target, kernels):
+    card = types.SimpleNamespace(name="Card", major=major, minor=0, total_memory=80 * 2**30)
+    monkeypatch.setattr("moekit._runtime._target", _target.__wrapped__)  # so that this card is not remembered
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
     printed = info(target)
-    assert printed["cuda:0"] == printed["cuda:1"] == f"Card (capability 9.0, 80 GiB): {kernels}"
+    assert printed["cuda:0"] == printed["cuda:1"] == f"Card (capability {major}.0, 80 GiB): {kernels}"
     assert printed["MOEKIT_TARGET"] == target and "GPU" not in printed
 
 

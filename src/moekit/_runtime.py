@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from triton._C.libtriton import getenv
-from triton.runtime import driver
 
 # Bytes of shared memory per block, and the multiprocessors of a typical card.
 ARCHITECTURES = {
@@ -28,14 +27,14 @@ class Target(NamedTuple):
     """Which family of kernels runs, and the facts about the card from which their tiles follow."""
 
     family: Literal["hopper", "portable", "reference"]
-    arch: str
-    shared_memory: int
+    arch: str  # whose tiles are used
+    hardware: str  # which is the same, unless MOEKIT_TARGET names another
     multiprocessors: int
     forced: bool = False  # the family was named, so it runs even where another would be faster
 
     def register_limit(self, count: int) -> dict[str, int]:
         """Options for the compiler. With no stated limit, ptxas spills a few registers to fit one more block."""
-        return {"maxnreg": count} if self.arch.startswith("sm_") else {}
+        return {"maxnreg": count} if self.hardware.startswith("sm_") else {}
 
 
 def target(device: torch.device) -> Target:
@@ -68,21 +67,20 @@ def _target(device: torch.device, override: str) -> Target:
     named = words - {"hopper", "portable"}
     if len(named) > 1 or not named <= ARCHITECTURES.keys():
         raise ValueError(f"MOEKIT_TARGET takes 'hopper' or 'portable', and one of {[*ARCHITECTURES]}, got {override!r}")
-    if named and (device.type != "cpu" or getenv("TRITON_INTERPRET") or not torch.cuda.is_available()):
-        (arch,) = named
-        shared_memory, multiprocessors = ARCHITECTURES[arch]
-    elif device.type == "cuda":
+    if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-        shared_memory = driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-        multiprocessors = card.multi_processor_count
+        hardware = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    elif named and (device.type != "cpu" or getenv("TRITON_INTERPRET") or not torch.cuda.is_available()):
+        (hardware,) = named
     elif device.type == "cpu":
-        return Target("reference", "cpu", 0, 0)
+        return Target("reference", "cpu", "cpu", 0)
     else:
         raise ValueError(f"tensors must be on a CUDA or ROCm device or on the CPU, got {device}")
+    (arch,) = named or [hardware]
+    multiprocessors = ARCHITECTURES[arch][1] if named else card.multi_processor_count
     # Not "sm_90 or later": compiling wgmma for any other architecture aborts the process.
-    hopper = arch == "sm_90" and "portable" not in words
-    return Target("hopper" if hopper else "portable", arch, shared_memory, multiprocessors, words != named)
+    hopper = arch == hardware == "sm_90" and "portable" not in words
+    return Target("hopper" if hopper else "portable", arch, hardware, multiprocessors, bool(words - named))
 
 
 def on_stream(device: torch.device, function: Callable[[Any, int | None], Any], argument: Any) -> Any:

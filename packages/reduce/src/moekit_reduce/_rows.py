@@ -175,11 +175,11 @@ def sum_rows(
     Each term joins the fp32 sum by an FMA, or, with `round_products`, after being rounded to `y`'s dtype.
     """
     (T, K), (L, H), device = row_of_slot.shape, y.shape, y.device
-    family, arch, *_ = target(device)
-    if family == "reference":
+    card = target(device)
+    if card.family == "reference":
         return sum_rows_reference(y, row_of_slot, weights, out, row_scales, scale, round_products)
     tile = sum_tile(H, y.itemsize) if T * H > 2**19 else few_tokens_tile(K)
-    destination = as_bytes(out) if out.itemsize == 1 and not _casts_to_e4m3(arch) else out
+    destination = as_bytes(out) if out.itemsize == 1 and not _casts_to_e4m3(card.hardware) else out
     matrices = strided(y), strided(row_of_slot), strided(weights), strided(destination)
     arguments = *matrices, row_scales, scale, T, K, L, H
     programs = T * cdiv(H, tile.columns)
