@@ -19,7 +19,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
         raise NotImplementedError("moekit's kernels have no forward-mode derivative")
     if torch.is_grad_enabled():
         for tensor in tensors:
-            if getattr(tensor, "requires_grad", False):
+            if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
     return False
 

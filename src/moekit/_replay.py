@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 from ._runtime import has_kernels, on_stream, switches
 
 _MOST_RECIPES = 2048  # of one function; about 3 KB each
-_PLAIN = {type(None), bool, int, str}
+_PLAIN = {bool, int, float, str}
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -113,7 +113,9 @@ def _describe(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
     """All that a recipe may depend on. The tensors among `args` are added to `tensors`."""
     key: list[Any] = []
     for arg in args:
-        if type(arg) in _PLAIN:
+        if arg is None:
+            key.append(None)
+        elif type(arg) in _PLAIN:
             key += type(arg), arg
         elif isinstance(arg, Tensor):
             if not (address := arg.data_ptr()) and arg.numel() and not arg.is_meta and has_kernels(arg):
@@ -130,23 +132,27 @@ def _describe(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[Any, ...]:
     return tuple(key)
 
 
+_Step = tuple[int, Callable[..., Any] | None, Callable[..., Any]]
+
+
 class _Recipe(NamedTuple):
     """A straight-line program over a list of values: the inputs and buffers, their addresses, the stream, the `rest`.
 
-    Each step picks some of the values, calls a function on them, and puts the result in its own place among them.
+    Each step picks some of the values, calls its function on them, if it has one, and puts the result in its own place
+    among them.
     """
 
     device: torch.device
     buffers: list[Callable[[], Tensor]]
     rest: list[Any]
-    steps: list[tuple[int, Callable[..., Any], Callable[..., Any]]]
+    steps: list[_Step]
     result: int
 
     def follow(self, tensors: list[Tensor], stream: int | None) -> Any:
         tensors += map(call, self.buffers)
         values = [*tensors, *map(Tensor.data_ptr, tensors), stream, *self.rest]
         for place, function, pick in self.steps:
-            values[place] = function(*pick(values))
+            values[place] = pick(values) if function is None else function(*pick(values))
         return values[self.result]
 
 
@@ -156,7 +162,7 @@ class _Writer:
     def __init__(self, inputs: list[Tensor], recording: Recording) -> None:
         self.tensors, self.recording = inputs + recording.buffers, recording
         self.rest: list[Any] = []
-        self.steps: list[tuple[int, Callable[..., Any], Callable[..., Any]]] = []
+        self.steps: list[_Step] = []
 
     def recipe(self, result: Any) -> _Recipe:
         for start, *args in self.recording.launches:
@@ -172,7 +178,8 @@ class _Writer:
         if isinstance(value, functools.partial):
             return self.step(value.func, *(self.rebuild(arg, leaf) for arg in value.args))
         if isinstance(value, tuple) and any(isinstance(item, Tensor | tuple) for item in value):
-            return self.step(_pack if type(value) is tuple else type(value), *(self.rebuild(v, leaf) for v in value))
+            plain = type(value) is tuple or (leaf == self.address and self.tensors[0].is_cuda)  # launches need no names
+            return self.step(None if plain else type(value), *(self.rebuild(item, leaf) for item in value))
         return self.constant(value)
 
     def origin(self, tensor: Tensor) -> int:
@@ -197,8 +204,8 @@ class _Writer:
         self.rest.append(value)
         return 2 * len(self.tensors) + len(self.rest)
 
-    def step(self, function: Callable[..., Any], *places: int) -> int:
-        pick = itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+    def step(self, function: Callable[..., Any] | None, *places: int) -> int:
+        pick = itemgetter(*places) if len(places) > 1 else lambda values: (values[places[0]],)
         self.steps.append((place := self.constant(None), function, pick))
         return place
 
@@ -207,7 +214,3 @@ def _allocator(like: Tensor) -> Callable[[], Tensor]:
     """That of `torch.compile`'s own programs, which skips the dispatcher and takes the current device."""
     allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{like.device.type}")
     return functools.partial(allocate, tuple(like.shape), like.stride(), like.dtype)
-
-
-def _pack(*items: Any) -> tuple[Any, ...]:
-    return items
