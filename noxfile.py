@@ -121,6 +121,11 @@ def install(session: nox.Session) -> None:
             run_with([wheels[f"moekit_{package}"]], "python", "-c", f"import moekit_{package}")
         run_with(list(wheels.values()), "moekit", "bench")
         run_with([f"git+{ROOT.as_uri()}"], "moekit", "info")
+        # pip deletes its clone, so what it has installed must still resolve without that.
+        pip = f"{folder}/env/bin/python", "-m", "pip", "--quiet"
+        session.run("uv", "--quiet", "pip", "install", "--python", f"{folder}/env", "pip")
+        session.run(*pip, "install", "--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
+        session.run(*pip, "install", "moekit")
 
 
 CARD = """
