@@ -66,3 +66,13 @@ def test_on_the_kernels(name, device):
 @pytest.mark.parametrize("name", CASES)
 def test_on_the_cpu(name):
     compare(name, "cpu", "aot_eager", torch.float32, (21, 90, 300))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_module_infers_and_refuses_to_train(strict, device):
+    moe, x = moekit.MoE(32, 16, 4, 2, shared_intermediate=16, device=device), torch.randn(9, 32, device=device)
+    y = torch.export.export(moe, (x,), strict=strict).module()(x)
+    assert_close(y, moe(x), roundings=16)
+    with pytest.raises(NotImplementedError, match=r"torch\.export"):
+        y.sum().backward()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ._checks import FLOATS
+from ._versions import is_exporting
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -20,7 +21,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and getattr(tensor, "requires_grad", False):
-                return True
+                return not is_exporting()  # which would keep a node's forward and lose its backward
     return False
 
 
@@ -44,7 +45,7 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
     return tuple(t.to(torch.get_autocast_dtype(t.device.type)) if c else t for t, c in zip(tensors, casts, strict=True))
 
 
-def pull_back(function: Callable[..., Tensor], x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+def pull_back(function: Callable[[Tensor], Tensor], x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """`function(x)`, and the gradient of `x`. It works in an operator of torch.compile's, which shuts autograd out."""
     x = x.detach().requires_grad_()
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():

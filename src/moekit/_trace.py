@@ -31,6 +31,7 @@ def traceable(fake: Callable[..., Any]) -> Callable[[F], F]:
         name = f"{package}::{module.strip('_')}_{function.__name__.strip('_')}"
         operator = torch.library.custom_op(name, _on_lists(function), mutates_args=(), schema=_SCHEMA)
         operator.register_fake(_on_lists(fake))
+        operator.register_autograd(_refuse_gradient)
 
         @functools.wraps(function)
         def run(*args: Any) -> Any:
@@ -45,6 +46,10 @@ def traceable(fake: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
+def _refuse_gradient(*_: Any) -> None:
+    raise NotImplementedError("moekit's ops have no gradient in a graph from torch.export, which is for inference")
+
+
 def _flatten(value: Any, lists: dict[str, list[Any]]) -> list[str]:
     """Words that describe `value`. What may differ between calls of one graph is added to `lists`."""
     if isinstance(value, tuple):
@@ -53,7 +58,7 @@ def _flatten(value: Any, lists: dict[str, list[Any]]) -> list[str]:
     if value is None or isinstance(value, bool | str):
         return [f"={value!r}"]
     kind = "tensor" if isinstance(value, Tensor) else "float" if isinstance(value, float) else "int"
-    lists[kind].append(value.detach() if kind == "tensor" else value)
+    lists[kind].append(value)
     return [kind]
 
 

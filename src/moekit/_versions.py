@@ -17,6 +17,11 @@ def descriptor_encoder(driver_utils: Any) -> Any:
     return getattr(driver_utils, "fill_tma_descriptor_tiled", None) or driver_utils.fill_tma_descriptor
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compile` takes the public function of this name to be always true."""
+    return torch.compiler._is_exporting_flag
+
+
 def clamp_passes_at_its_limit() -> bool:
     """Whether `torch.clamp` has a gradient there, as it does in torch 2.11 and not in 2.16."""
     with torch.inference_mode(False), torch.enable_grad():
