@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import moekit
-from testing.layer import compare, dense, draw, step, swiglu, with_factors
+from testing.checks import assert_close
+from testing.layer import compare, dense, draw, exactly, step, swiglu, with_factors
 
 
 def case(counts, H, I, device, before=0, after=0, scores=False, **options):
@@ -51,6 +52,21 @@ def separate(gate_up, **rest):
 )
 def test_output_and_gradients(layer, options, device, family):
     compare(case([70, 0, 5, 130], 80, 144, device, before=3, after=9, **options), layer=layer, oracle=oracle)
+
+
+@pytest.mark.gpu
+def test_rows_past_32_bits(device, family):
+    """The last expert's rows start past element 2**31, and the reference needs no others."""
+    last, spare = case([0, 100], 2048, 16, device, scores=True), 2**20 + 3
+    inputs = last | {
+        name: torch.cat([last[name].new_ones(spare, *last[name].shape[1:]), last[name]]) for name in ("x", "weights")
+    }
+    inputs["offsets"] = F.pad(last["offsets"][1:] + spare, (1, 0))
+    dy = torch.randn_like(inputs["x"])
+    wanted = step(oracle, exactly(last), dy[-100:].double())
+    for got, want in zip(step(fused, inputs, dy), wanted, strict=True):
+        own = 100 if len(want) == 100 else 1
+        assert_close(got[-own:].bfloat16(), want[-own:], roundings=20)
 
 
 @pytest.mark.slow
