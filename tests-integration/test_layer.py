@@ -232,9 +232,11 @@ def test_on_the_cpu(T):
 @pytest.mark.parametrize(
     "change, error, message",
     [
-        ({"x": torch.zeros(5, 7)}, ValueError, r"x must have shape \[5, 8\], got \[5, 7\]"),
+        ({"x": torch.zeros(5, 7)}, ValueError, r"must agree on H, got \[5, 7\] and \[3, 8, 6\]"),
+        ({"down": torch.zeros(3, 6, 8)}, ValueError, r"stored as \[E, in, out\], pass their .mT"),
+        ({"norm": "rms"}, TypeError, "norm must be a function or None, got 'rms'"),
         ({"gate_up": torch.zeros(3, 8, 12)}, ValueError, r"gate_up must have shape \[3, 12, 8\]"),
-        ({"down": torch.zeros(3, 8, 6).half()}, TypeError, "down must have dtype torch.float32"),
+        ({"down": torch.zeros(3, 8, 6).half()}, TypeError, "weights must have one dtype .* got torch.float32 and"),
         ({"down": torch.zeros(3, 8, 6, device="meta")}, ValueError, "down must be on cpu"),
         ({"ids": torch.zeros(5, 2)}, TypeError, "ids must have dtype"),
         ({"ids": torch.zeros(4, 2).long()}, ValueError, r"ids must have shape \[5, K\]"),

@@ -133,6 +133,15 @@ def test_padding_and_capacity_on_the_kernels(device):
     assert (routing.counts - routing.dropped).tolist() == count(routing.ids[routing.ids >= 0]).tolist()
 
 
+def test_padding_gives_zeros_though_the_gate_does_not():
+    moe = build(gate=lambda h: h.chunk(2, -1)[0].sigmoid(), shared_intermediate=24)
+    x, mask = torch.randn(6, H), torch.arange(6) < 4
+    padded, alone = moe(x, mask), moe(x[:4])
+    assert not padded[4:].any()
+    gradients = [torch.autograd.grad(y.sum(), moe.shared_experts.down_proj.weight)[0] for y in (padded, alone)]
+    assert_close(*gradients, roundings=8)
+
+
 def test_given_ids():
     compare(build(score="sigmoid"), {"score": "sigmoid"}, torch.randn(9, H), ids=torch.randint(E, (9, K)))
 
@@ -425,6 +434,7 @@ def routing_of(experts):
         ("mask must have dtype torch.bool", lambda: build()(torch.randn(3, H), torch.ones(3))),
         ("selection_bias=True", lambda: build().update_bias(torch.ones(E).int())),
         (r"counts must have shape \[8\]", lambda: build(selection_bias=True).update_bias(torch.ones(1).int())),
+        ("rate must be finite", lambda: build(selection_bias=True).update_bias(torch.ones(E).int(), rate=torch.nan)),
         ("routings must be one Routing or more", lambda: moekit.z_loss([])),
         ("same number of experts", lambda: moekit.balance_loss([routing_of(4), routing_of(8)], pooled=True)),
     ],

@@ -32,11 +32,17 @@ def check_layer(
 ) -> None:
     """`gate` is None for a caller's function, which may take any width."""
     like_x = [x.dtype], x.device
-    check("down", second.weight, ("E", "H", "I"), *like_x)
+    check("down", second.weight, ("E", "H", "I"), device=x.device)
+    if (dtype := second.weight.dtype) != x.dtype:
+        raise TypeError(f"x and the experts' weights must have one dtype outside autocast, got {x.dtype} and {dtype}")
     E, H, I = second.weight.shape
     if not 1 <= E <= MAX_EXPERTS:
         raise ValueError(f"down must hold from 1 to {MAX_EXPERTS} experts, got {list(second.weight.shape)}")
-    check("x", x, (*x.shape[:-1], H))
+    if x.ndim == 0 or x.shape[-1] != H:
+        raise ValueError(
+            f"x [..., H] and down [E, H, I] must agree on H, got {list(x.shape)} and {[E, H, I]}. "
+            "For weights that are stored as [E, in, out], pass their .mT"
+        )
     width = "any" if gate is None else gate.parts * I if first.up is None else I
     check("gate_up", first.weight, (E, width, H), *like_x)
     if first.up is not None:

@@ -105,6 +105,8 @@ def _run(
     gate: Activation,
     norm: Norm | None,
 ) -> Tensor:
+    if norm is not None and not callable(norm):
+        raise TypeError(f"norm must be a function or None, got {norm!r}")
     if norm is not None or not isinstance(gate, Gate):
         check_layer(x, weights, index, first, second, gate if isinstance(gate, Gate) else None)
         return unfused.run(x, weights, index, first, second, gate, norm)

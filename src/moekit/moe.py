@@ -1,5 +1,6 @@
 """The trainable module: a router, routed experts and shared experts, under transformers' parameter names."""
 
+import math
 from typing import Any
 
 import torch
@@ -119,6 +120,7 @@ class MoE(nn.Module):
         """
         check("x", x, device=self.gate.weight.device)
         check("x", x, (*x.shape[:-1], self.hidden))
+        padded = mask is not None
         if mask is None:
             mask = x.new_ones(x.shape[:-1], dtype=torch.bool)
         else:
@@ -139,6 +141,8 @@ class MoE(nn.Module):
             y = y + self.shared_experts(x)
         if self.shared_expert is not None and self.shared_expert_gate is not None:
             y = y + self.shared_expert(x) * self.shared_expert_gate(x).sigmoid()
+        if padded and not isinstance(self.experts.gate, Gate):  # which may give the shared experts something for zeros
+            y = y.masked_fill(~mask[..., None], 0)
         return (y, routing) if return_routing else y
 
     def update_bias(self, counts: Tensor, *, rate: float = 1e-3, group: dist.ProcessGroup | None = None) -> None:
@@ -150,6 +154,8 @@ class MoE(nn.Module):
         bias = self.gate.e_score_correction_bias
         if bias is None:
             raise ValueError("update_bias needs a layer made with selection_bias=True")
+        if not 0 <= rate < math.inf:
+            raise ValueError(f"rate must be finite and not negative, got {rate}")
         check("gate.e_score_correction_bias", bias, dtypes=[torch.float32])
         check("counts", counts, bias.shape, [torch.int32, torch.int64], bias.device)
         total = counts.to(torch.int64, copy=True)

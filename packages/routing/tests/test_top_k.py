@@ -252,6 +252,8 @@ def test_graph_replays_with_new_logits(T, device):
         ({"score": "tanh"}, ValueError, "score .* got 'tanh'"),
         ({"group_score": "sum"}, ValueError, "group_score .* got 'sum'"),
         ({"scale": torch.ones(())}, TypeError, "scale must be a number"),
+        ({"scale": torch.nan}, ValueError, "scale must be finite"),
+        ({"normalize": "false"}, ValueError, "normalize must be one of"),
         ({"bias": torch.zeros(7)}, ValueError, r"bias must have shape \[8\], got \[7\]"),
         ({"ids": torch.zeros(2, 3).int()}, ValueError, r"ids must have shape \[2, 2\], got \[2, 3\]"),
     ],

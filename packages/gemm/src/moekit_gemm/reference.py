@@ -52,7 +52,7 @@ def _gate_gradient(job: Job, da: Tensor, gate: Gate, h: Tensor, weights: Tensor)
     slots = (job.gather.slots if job.gather else torch.arange(len(da), device=da.device))[start:end]
     weight = torch.zeros_like(da[:, :1])
     weight[start:end] = weights[slots, None]
-    a, dh = pull_back(gate, h if gate.parts == 2 else h.sqrt(), da * weight)
+    a, dh = pull_back(gate.__call__, h if gate.parts == 2 else h.sqrt(), da * weight)
     _store(job.dh, dh)
     _store(job.out, a * weight)
     shares = da.new_zeros(1, job.slot_count)

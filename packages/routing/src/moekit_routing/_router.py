@@ -1,6 +1,7 @@
 """What a router computes, in plain PyTorch: the specification of the kernels in `_top_k.py`."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -34,11 +35,14 @@ class Router:
 
     def __post_init__(self) -> None:
         check_int("the number of experts", self.E, 1, MAX_EXPERTS)
-        for name, choices in ("score", get_args(Score)), ("group_score", get_args(GroupScore)):
+        choices_of = {"score": get_args(Score), "group_score": get_args(GroupScore), "normalize": (True, False)}
+        for name, choices in choices_of.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, got {value!r}")
         if not isinstance(self.scale, int | float):
             raise TypeError(f"scale must be a number, got {self.scale!r}")
+        if not math.isfinite(self.scale):
+            raise ValueError(f"scale must be finite, got {self.scale}")
         check_int("groups", self.groups, 1, self.E)
         if self.E % self.groups:
             raise ValueError(f"groups must divide the {self.E} experts, got {self.groups}")
