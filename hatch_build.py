@@ -24,9 +24,8 @@ def requirement(manifest: Path) -> str:
 
 def location(member: Path) -> str:
     root = member.parents[1]
-    if (root / ".git").exists() and any(
-        name.startswith(("pip-req-build-", "pip-install-")) for name in root.parts[-2:]
-    ):
+    is_temporary = any(name.startswith(("pip-req-build-", "pip-install-")) for name in root.parts[-2:])
+    if is_temporary and (root / ".git").exists():
         origin, commit = (
             subprocess.check_output(["git", *command], cwd=root, text=True).strip()
             for command in (["config", "remote.origin.url"], ["rev-parse", "HEAD"])

@@ -18,8 +18,8 @@ def descriptor_encoder(driver_utils: Any) -> Any:
 
 
 def is_exporting() -> bool:
-    """In torch 2.11, `torch.compile` takes the public function of this name to be always true."""
-    return torch.compiler._is_exporting_flag
+    """In torch 2.11, `torch.compile` takes the public function of this name to be always true, so ask its flag."""
+    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
 
 
 def clamp_passes_at_its_limit() -> bool:
