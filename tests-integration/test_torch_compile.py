@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moekit
 from moekit_gemm import grouped_mm, grouped_weight_grad
+from moekit_routing import top_k
 from testing.checks import assert_close
 from testing.layer import draw, experts, step, swiglu
 
@@ -76,3 +77,10 @@ def test_an_exported_module_infers_and_refuses_to_train(strict, device):
     assert_close(y, moe(x), roundings=16)
     with pytest.raises(NotImplementedError, match=r"torch\.export"):
         y.sum().backward()
+
+
+@pytest.mark.slow
+def test_an_argument_without_a_gradient_may_require_one():
+    logits, bias = torch.randn(9, 8), torch.randn(8, requires_grad=True)
+    weights, _ = torch.compile(top_k, fullgraph=True, backend="aot_eager")(logits, 2, bias=bias)
+    assert torch.equal(weights, top_k(logits, 2, bias=bias)[0]) and not weights.requires_grad

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ._versions import is_exporting
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SCHEMA = "(str[] words, Tensor[] tensors, SymInt[] ints, float[] floats) -> Tensor[]"
@@ -58,7 +60,8 @@ def _flatten(value: Any, lists: dict[str, list[Any]]) -> list[str]:
     if value is None or isinstance(value, bool | str):
         return [f"={value!r}"]
     kind = "tensor" if isinstance(value, Tensor) else "float" if isinstance(value, float) else "int"
-    lists[kind].append(value)
+    # Autograd must not see the operator, unless it is exported: then only `_refuse_gradient` stops a silent loss.
+    lists[kind].append(value.detach() if kind == "tensor" and not is_exporting() else value)
     return [kind]
 
 
