@@ -73,7 +73,10 @@ def test_on_the_cpu(name):
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_module_infers_and_refuses_to_train(strict, device):
     moe, x = moekit.MoE(32, 16, 4, 2, shared_intermediate=16, device=device), torch.randn(9, 32, device=device)
-    y = torch.export.export(moe, (x,), strict=strict).module()(x)
+    exported = torch.export.export(moe, (x,), strict=strict).module()
+    y = exported(x)
+    with torch.no_grad():
+        assert_close(torch.compile(exported, backend="aot_eager")(x), y, roundings=16)
     assert_close(y, moe(x), roundings=16)
     with pytest.raises(NotImplementedError, match=r"torch\.export"):
         y.sum().backward()

@@ -49,7 +49,9 @@ def traceable(fake: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def _refuse_gradient(*_: Any) -> None:
-    raise NotImplementedError("moekit's ops have no gradient in a graph from torch.export, which is for inference")
+    raise NotImplementedError(
+        "moekit's ops have no gradient in a graph from torch.export, so run it under torch.no_grad()"
+    )
 
 
 def _flatten(value: Any, lists: dict[str, list[Any]]) -> list[str]:

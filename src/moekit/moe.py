@@ -85,6 +85,7 @@ class MoE(nn.Module):
         on: dict[str, Any] = {"device": device, "dtype": dtype}
 
         self.hidden, self.weigh_inputs, self.jitter = H, weigh_inputs, jitter
+        self.keeps_zeros = isinstance(gate, Gate) or not S  # a function may give the shared experts something for them
         self.gate = Router(
             torch.empty(E, H, **on), K, router, router_bias, selection_bias, capacity_factor, fp32_logits
         )
@@ -120,7 +121,7 @@ class MoE(nn.Module):
         """
         check("x", x, device=self.gate.weight.device)
         check("x", x, (*x.shape[:-1], self.hidden))
-        padded = mask is not None
+        masks_output = mask is not None and not self.keeps_zeros
         if mask is None:
             mask = x.new_ones(x.shape[:-1], dtype=torch.bool)
         else:
@@ -141,7 +142,7 @@ class MoE(nn.Module):
             y = y + self.shared_experts(x)
         if self.shared_expert is not None and self.shared_expert_gate is not None:
             y = y + self.shared_expert(x) * self.shared_expert_gate(x).sigmoid()
-        if padded and not isinstance(self.experts.gate, Gate):  # which may give the shared experts something for zeros
+        if masks_output:
             y = y.masked_fill(~mask[..., None], 0)
         return (y, routing) if return_routing else y
 
