@@ -94,3 +94,4 @@ def binaries(request, monkeypatch):
         if arch in ("sm_90", "sm_100", "sm_120"):
             assert "griddepcontrol.wait" in binary.asm["ptx"], f"{binary.name} does not wait for its inputs"
         assert not compiler.main_loop_spills(binary), f"{binary.name} spills registers in its main loop"
+        assert not compiler.serialises_wgmma(binary), f"{binary.name} waits after every wgmma"

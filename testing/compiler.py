@@ -45,6 +45,14 @@ def spilled_bytes(binary):
     return int(re.search(r"STACK:(\d+)", cuobjdump(binary, "-res-usage"))[1])
 
 
+def serialises_wgmma(binary):
+    """Whether ptxas, short of registers, has put a wait after each wgmma. That costs a few percent, and no spill."""
+    if "wgmma.mma" not in binary.asm.get("ptx", ""):
+        return False
+    listing = cuobjdump(binary, "-sass")
+    return listing.count("WARPGROUP.DEPBAR") >= max(listing.count("HGMMA"), binary.asm["ptx"].count("wgmma.wait") + 1)
+
+
 def main_loop_spills(binary):
     """Whether a loop that multiplies matrices or feeds them spills. Without such a loop, any spill counts."""
     if not spilled_bytes(binary):

@@ -18,17 +18,34 @@ def consume_tiles(p: gl.tuple, ring: gl.tuple, board: gl.tuple, consumer: gl.con
     tile, stages = posted_tile(board, turn)
     while tile.m < tile.m_end:
         if p.NARROW and is_narrow(p, tile):
-            if has_third_row(tile) and consumer == 0:
-                blocks = _multiply(p, ring, stages, tile, consumer, 2 * BLOCK, True)
-            else:
-                blocks = _multiply(p, ring, stages, tile, consumer, 2 * BLOCK, False)
-        elif has_third_row(tile):
-            blocks = _multiply(p, ring, stages, tile, consumer, 4 * BLOCK, True)
+            _keep_apart()
+            _consume(p, ring, stages, tile, consumer, 2 * BLOCK)
+            _keep_apart()
         else:
-            blocks = _multiply(p, ring, stages, tile, consumer, 4 * BLOCK, False)
-        finish(p, ring, stages.lent, stages.loan, tile, blocks, consumer)
+            _consume(p, ring, stages, tile, consumer, 4 * BLOCK)
         turn += 1
         tile, stages = posted_tile(board, turn)
+
+
+@gluon.jit
+def _keep_apart() -> None:
+    """Stops LLVM from merging the like starts and ends of two branches.
+
+    Sums of two widths would then share registers. ptxas often finds no room for that, and waits after every wgmma.
+    """
+    gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _consume(
+    p: gl.tuple, ring: gl.tuple, stages: gl.tuple, tile: gl.tuple, consumer: gl.constexpr, WIDTH: gl.constexpr
+) -> None:
+    """One tile of WIDTH columns. Of a narrow one, consumer 0 has the whole third row."""
+    if (WIDTH == 4 * BLOCK or consumer == 0) and has_third_row(tile):
+        blocks = _multiply(p, ring, stages, tile, consumer, WIDTH, True)
+    else:
+        blocks = _multiply(p, ring, stages, tile, consumer, WIDTH, False)
+    finish(p, ring, stages.lent, stages.loan, tile, blocks, consumer)
 
 
 @gluon.jit
