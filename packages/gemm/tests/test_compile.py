@@ -62,13 +62,15 @@ GPT_OSS = Gate(alpha=1.702, beta=1.0, clamp=7.0, interleaved=True)
 @pytest.mark.parametrize(
     "gate, options",
     [
+        (GPT_OSS, {"transposed", "bias", "factors"}),
         (GPT_OSS, {"transposed", "bias", "factors", "narrow"}),
         (GPT_OSS, {"fp32", "bias", "factors"}),
+        (Gate("relu2"), {"fp16", "factors"}),
         (Gate("relu2"), {"fp16", "factors", "narrow"}),
         (Gate("gelu"), {"sorted", "separate", "bias"}),
         (Gate("gelu_tanh", clamp=7.0, clamp_after=True), set()),
     ],
-    ids=["gpt-oss", "fp32", "relu2", "sorted", "clamp after"],
+    ids=["gpt-oss", "narrow gpt-oss", "fp32", "relu2", "narrow relu2", "sorted", "clamp after"],
 )
 def test_gates_and_terms(binaries, gate, options):
     T, H, I, E = 8192, 2048, 2880 if "narrow" in options else 768, 8
