@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from operator import call, itemgetter
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,9 +20,6 @@ from ._runtime import has_kernels, on_stream, switches
 
 _MOST_RECIPES = 2048  # of one function; about 3 KB each
 _PLAIN = {bool, int, float, str}
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Recording(NamedTuple):
@@ -56,7 +53,7 @@ def _noted(buffer: Tensor) -> Tensor:
     return buffer
 
 
-def replayed(function: Callable[P, R]) -> Callable[P, R]:
+def replayed[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Follow a recipe in place of `function`, from its third call on like arguments.
 
     What `function` does must not depend on its tensors' values or addresses, or on autograd's state. It must write to

@@ -7,7 +7,7 @@ import ast
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,12 +16,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._versions import is_exporting
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _SCHEMA = "(str[] words, Tensor[] tensors, SymInt[] ints, float[] floats) -> Tensor[]"
 
 
-def traceable(fake: Callable[..., Any]) -> Callable[[F], F]:
+def traceable[F: Callable[..., Any]](fake: Callable[..., Any]) -> Callable[[F], F]:
     """`fake` takes the function's arguments, and returns empty tensors with the shapes and strides of its results.
 
     Arguments are positional: tensors, numbers, strings, None, and plain or named tuples of those. The results are new
