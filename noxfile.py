@@ -62,6 +62,12 @@ def integration(session: nox.Session) -> None:
     pytest(session, "tests-integration", "-m", "not slow")
 
 
+@nox.session
+def kernels(session: nox.Session) -> None:
+    """Compile each kernel's usual forms for sm_90. The `sm_90` session takes the rest too."""
+    pytest(session, "--compile-for", "sm_90", "-m", "not slow")
+
+
 @nox.session(tags=["full"], default=False)
 def slow(session: nox.Session) -> None:
     """Run the tests that take long, such as those that start processes or go through all of transformers' models."""
@@ -164,4 +170,4 @@ def architecture(session: nox.Session) -> None:
 
 
 for name in ARCHITECTURES:
-    nox.session(architecture, name=name, tags=["full"], default=name == "sm_90")
+    nox.session(architecture, name=name, tags=["full"], default=False)

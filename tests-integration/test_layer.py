@@ -19,7 +19,9 @@ from testing.layer import compare, dense, draw, exactly, step
 LEAVES = ["x", "gate_up", "down", "weights"]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_output_and_gradients(dtype, transposed, device, family):
     inputs = draw(150, 80, 144, 4, 3, device, dtype, transposed=transposed)
@@ -31,7 +33,13 @@ def test_output_and_gradients(dtype, transposed, device, family):
 
 @pytest.mark.parametrize(
     "shape",
-    [(9, 33, 7, 3, 2), (1, 64, 64, 60, 10), (70, 264, 328, 1, 3), (0, 64, 32, 3, 2), (3, 64, 32, 3, 0)],
+    [
+        (9, 33, 7, 3, 2),
+        (1, 64, 64, 60, 10),
+        pytest.param((70, 264, 328, 1, 3), marks=pytest.mark.slow),
+        (0, 64, 32, 3, 2),
+        (3, 64, 32, 3, 0),
+    ],
     ids=str,
 )
 def test_unusual_sizes(shape, device, family):

@@ -197,6 +197,7 @@ def test_no_op_waits_for_the_device(name, device, family):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.slow
 def test_a_sweep_of_batch_sizes_compiles_few_kernels(binaries):
     gate_up, down = (
         torch.empty(128, 1536, 2048, dtype=torch.bfloat16),

@@ -45,7 +45,9 @@ def products_among(binaries):
     "options",
     [
         {"T": 8192, "H": 2048, "I": 768},
-        {"T": 8192, "H": 2880, "I": 2880, "dtype": torch.float16, "transposed": True},
+        pytest.param(
+            {"T": 8192, "H": 2880, "I": 2880, "dtype": torch.float16, "transposed": True}, marks=pytest.mark.slow
+        ),
     ],
     ids=["usual", "fp16 transposed"],
 )
@@ -65,10 +67,10 @@ GPT_OSS = Gate(alpha=1.702, beta=1.0, clamp=7.0, interleaved=True)
         (GPT_OSS, {"transposed", "bias", "factors"}),
         (GPT_OSS, {"transposed", "bias", "factors", "narrow"}),
         (GPT_OSS, {"fp32", "bias", "factors"}),
-        (Gate("relu2"), {"fp16", "factors"}),
-        (Gate("relu2"), {"fp16", "factors", "narrow"}),
-        (Gate("gelu"), {"sorted", "separate", "bias"}),
-        (Gate("gelu_tanh", clamp=7.0, clamp_after=True), set()),
+        pytest.param(Gate("relu2"), {"fp16", "factors"}, marks=pytest.mark.slow),
+        pytest.param(Gate("relu2"), {"fp16", "factors", "narrow"}, marks=pytest.mark.slow),
+        pytest.param(Gate("gelu"), {"sorted", "separate", "bias"}, marks=pytest.mark.slow),
+        pytest.param(Gate("gelu_tanh", clamp=7.0, clamp_after=True), set(), marks=pytest.mark.slow),
     ],
     ids=["gpt-oss", "narrow gpt-oss", "fp32", "relu2", "narrow relu2", "sorted", "clamp after"],
 )
@@ -107,6 +109,7 @@ def test_decode_with_other_gates_and_biases(binaries, gate, H, I):
     assert len(binaries) == 4
 
 
+@pytest.mark.slow
 def test_portable_tiles_for_few_rows(binaries, monkeypatch):
     monkeypatch.setenv("MOEKIT_TARGET", os.environ["MOEKIT_TARGET"] + ",portable")
     for T in 16, 200:
