@@ -57,7 +57,9 @@ def _flatten(value: Any, lists: dict[str, list[Any]]) -> list[str]:
     if isinstance(value, tuple):
         words = [f"{type(value).__module__} {type(value).__name__} {len(value)}"]
         return words + [word for item in value for word in _flatten(item, lists)]
-    if value is None or isinstance(value, bool | str):
+    if isinstance(value, bool):  # perhaps a comparison of symbolic sizes, which only a branch turns into a value
+        return ["=True" if value else "=False"]
+    if value is None or isinstance(value, str):
         return [f"={value!r}"]
     kind = "tensor" if isinstance(value, Tensor) else "float" if isinstance(value, float) else "int"
     # Autograd must not see the operator, unless it is exported: then only `_refuse_gradient` stops a silent loss.
