@@ -163,7 +163,7 @@ def architecture(session: nox.Session) -> None:
         return
     pytest(session, "--compile-for", arch)
     if arch in fitting:
-        pytest(session, "-m", "not slow", MOEKIT_TARGET=arch)
+        pytest(session, MOEKIT_TARGET=arch)
         session.warn(f"No {arch} card here: its kernels were compiled, and its portable tiles were run on {own}.")
     else:
         session.warn(f"No {arch} card here: its kernels were only compiled, and none was run.")
